@@ -1,0 +1,3 @@
+from advmint.cli import main
+
+main()

@@ -1,0 +1,77 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def _of(panel: str, *names: str, **details: Any) -> Any:
+    return Option(*names, rich_help_panel=panel, **details)
+
+
+_MODEL = (
+    "a hub id, torchvision:NAME, a model folder, file.py:function, or a .pt2 or .onnx file. "
+    "Add ,weights=FILE ,classes=FILE ,mean=… ,std=… ,size=… as needed. Repeat for several."
+)
+
+Data = Annotated[
+    Path,
+    Argument(
+        help="A folder of images, a NIPS 2017 or TransferAttack folder, IDX, .npz, Parquet or CIFAR-10.",
+        show_default=False,
+    ),
+]
+Out = Annotated[
+    Path, Option(help="The output folder. Repeating an interrupted command resumes it.", show_default=False)
+]
+Victims = Annotated[
+    list[str], Option("--victim", metavar="M", help=f"A model to test: {_MODEL}", show_default=False)
+]
+Surrogates = Annotated[
+    list[str] | None,
+    Option(
+        "--surrogate",
+        metavar="M",
+        help="A model to make examples on, named as a victim is. Repeat for several.",
+    ),
+]
+
+Labels = Annotated[Path | None, _of("Data", help="A table of file names and labels, or an IDX file.")]
+LabelOffset = Annotated[int | None, _of("Data", help="The number that the label indices count from.")]
+Size = Annotated[str | None, _of("Data", metavar="N|HxW", help="The working size.")]
+Resize = Annotated[
+    str | None, _of("Data", metavar="squash|crop|pad", help="How images reach that size. Default: squash.")
+]
+Limit = Annotated[int | None, _of("Data", help="Use a seeded sample of this many images.")]
+
+Eps = Annotated[
+    str | None, _of("Attack", metavar="16/255", help="The budget, with pixels in 0 to 1. Default: 16/255.")
+]
+Norm = Annotated[str | None, _of("Attack", metavar="linf|l2", help="The budget's norm. Default: linf.")]
+Steps = Annotated[int | None, _of("Attack", help="Steps of the iterative attack.")]
+Target = Annotated[
+    str | None,
+    _of(
+        "Attack",
+        metavar="CLASS|from-labels",
+        help="Aim at a class, by index or name, or at the table's targets.",
+    ),
+]
+
+Method = Annotated[
+    str | None, _of("Training", metavar="NAME[,key=value]", help="The kind of generator; see advmint list.")
+]
+Source = Annotated[
+    str | None, _of("Training", metavar="NAME[,key=value]", help="The edited gradient, or file.py:function.")
+]
+Passes = Annotated[int | None, _of("Training", help="The length of training, in surrogate passes.")]
+Epochs = Annotated[int | None, _of("Training", help="The length of training, in epochs.")]
+
+Seed = Annotated[int, _of("Run", help="Seeds every random choice.")]
+BatchSize = Annotated[int | None, _of("Run", help="The most images in one call of a model.")]
+Device = Annotated[str | None, _of("Run", help="cpu, cuda or mps. Default: the best one present.")]
+Precision = Annotated[
+    str, _of("Run", metavar="auto|fp32|bf16|fp16", help="Of surrogates. Victims always run in float32.")
+]
+Overwrite = Annotated[bool, _of("Run", "--overwrite", help="Replace the results of another run in --out.")]

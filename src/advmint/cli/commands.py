@@ -1,0 +1,364 @@
+"""The commands. Each hands its arguments to one library function."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import advmint
+from advmint.cli import arguments as a
+from advmint.cli.terminal import GATE_FAILED, command, fail, say, show_table
+from advmint.errors import InputError, require_choice
+
+app = typer.Typer(
+    help="Test how image classifiers stand up to transferable adversarial examples.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _given(arguments: dict[str, Any], *taken: str) -> dict[str, Any]:
+    """A command's own arguments as the library's keywords, less those left unset or used elsewhere."""
+    skipped = {"data", "labels", "label_offset", *taken}
+    return {name: value for name, value in arguments.items() if value is not None and name not in skipped}
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        say(f"advmint {advmint.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    out: a.Out = Path("advmint-demo"),
+    seed: a.Seed = 0,
+    batch_size: a.BatchSize = None,
+    device: a.Device = None,
+    precision: a.Precision = "auto",
+    overwrite: a.Overwrite = False,
+) -> None:
+    """Audit two pretrained models on real photographs, with no input."""
+    options = _given(locals())
+    with command() as progress:
+        from advmint.audit import run_demo
+        from advmint.cli.summaries import show_report
+
+        report = run_demo(**options, progress=progress)
+    show_report(report, out)
+
+
+@app.command()
+def audit(
+    data: a.Data,
+    victims: a.Victims,
+    out: a.Out,
+    surrogates: a.Surrogates = None,
+    sample: Annotated[
+        int | None, Option(help="How many images meet every attack. Default: 32, or 200 small ones.")
+    ] = None,
+    fail_under: Annotated[
+        float | None,
+        Option(
+            metavar="ACCURACY",
+            help="Exit with 3 unless every victim's verdict is surely at least this fraction.",
+        ),
+    ] = None,
+    fail_on: Annotated[
+        str, Option(metavar="worst|transfer", help="The verdict that --fail-under tests.")
+    ] = "worst",
+    train_data: Annotated[Path | None, Option(help="Train the generator here, and score DATA whole.")] = None,
+    eps: Annotated[
+        list[str] | None,
+        Option(
+            metavar="16/255",
+            help="A budget; repeat for several. Default: 1 to 16 grey levels.",
+            rich_help_panel="Attack",
+        ),
+    ] = None,
+    norm: a.Norm = None,
+    steps: a.Steps = None,
+    target: a.Target = None,
+    method: a.Method = None,
+    source: a.Source = None,
+    passes: a.Passes = None,
+    epochs: a.Epochs = None,
+    labels: a.Labels = None,
+    label_offset: a.LabelOffset = None,
+    size: a.Size = None,
+    resize: a.Resize = None,
+    limit: a.Limit = None,
+    seed: a.Seed = 0,
+    batch_size: a.BatchSize = None,
+    device: a.Device = None,
+    precision: a.Precision = "auto",
+    overwrite: a.Overwrite = False,
+) -> None:
+    """Train a generator, attack images that it never saw, score every victim and write the report."""
+    options = _given(locals(), "fail_under", "fail_on")
+    with command() as progress:
+        from advmint.cli.summaries import show_report
+
+        require_choice("verdict", fail_on, ("worst", "transfer"))
+        if fail_under is not None and not 0 <= fail_under <= 1:
+            raise InputError(f"--fail-under is a fraction from 0 to 1. Did you mean {fail_under / 100:g}?")
+        images = advmint.open_data(data, labels=labels, label_offset=label_offset)
+        if train_data is not None:
+            options["train_data"] = advmint.open_data(train_data, label_offset=label_offset, split="train")
+        report = advmint.run_audit(images, **options, progress=progress)
+    show_report(report, out)
+    if fail_under is not None and (reason := report.shortfall(fail_under, fail_on)):
+        fail(f"The gate failed: {reason}.", GATE_FAILED)
+
+
+@app.command()
+def train(
+    data: a.Data,
+    out: a.Out,
+    surrogates: a.Surrogates = None,
+    method: a.Method = None,
+    source: a.Source = None,
+    passes: a.Passes = None,
+    epochs: a.Epochs = None,
+    updates: Annotated[
+        int | None, Option(help="The length of training, in updates.", rich_help_panel="Training")
+    ] = None,
+    eps: a.Eps = None,
+    norm: a.Norm = None,
+    steps: a.Steps = None,
+    target: a.Target = None,
+    labels: a.Labels = None,
+    label_offset: a.LabelOffset = None,
+    size: a.Size = None,
+    resize: a.Resize = None,
+    limit: a.Limit = None,
+    seed: a.Seed = 0,
+    batch_size: a.BatchSize = None,
+    device: a.Device = None,
+    precision: a.Precision = "auto",
+    overwrite: a.Overwrite = False,
+) -> None:
+    """Train a generator."""
+    options = _given(locals(), "surrogates", "limit")
+    with command() as progress:
+        from advmint.budget import make_budget
+
+        if eps is not None:
+            options["eps"] = make_budget(eps, norm or "linf").in_8_bits().eps
+        images = advmint.open_data(data, labels=labels, label_offset=label_offset, split="train").sample(
+            limit, seed
+        )
+        generator = advmint.train_generator(surrogates, images, **options, progress=progress)
+    say(f"Saved a generator for {generator.budget}, trained with {generator.passes:,} passes, in {out}")
+    if rms := generator.record.get("rms"):
+        say(f"Its distortion on the training images is RMS {rms:.3f}.")
+
+
+@app.command()
+def generate(
+    data: a.Data,
+    out: a.Out,
+    generator: Annotated[Path | None, Option(help="A trained generator's folder.")] = None,
+    attack: Annotated[
+        str | None, Option(metavar="NAME[,key=value]", help="An attack of advmint list, or file.py:function.")
+    ] = None,
+    surrogates: a.Surrogates = None,
+    eps: a.Eps = None,
+    norm: a.Norm = None,
+    steps: a.Steps = None,
+    target: a.Target = None,
+    mask: Annotated[
+        Path | None, Option(help="An image that is white where pixels may change.", rich_help_panel="Attack")
+    ] = None,
+    image_format: Annotated[
+        str, Option("--format", help="Only png: a lossy format would erase the perturbation.")
+    ] = "png",
+    labels: a.Labels = None,
+    label_offset: a.LabelOffset = None,
+    size: a.Size = None,
+    resize: a.Resize = None,
+    limit: a.Limit = None,
+    seed: a.Seed = 0,
+    batch_size: a.BatchSize = None,
+    device: a.Device = None,
+    precision: a.Precision = "auto",
+    overwrite: a.Overwrite = False,
+) -> None:
+    """Write adversarial examples as PNG files, with a generator or an attack."""
+    options = _given(locals())
+    with command() as progress:
+        from advmint.budget import Budget
+
+        made = advmint.run_generation(
+            advmint.open_data(data, labels=labels, label_offset=label_offset), **options, progress=progress
+        )
+    say(f"{made['images']} examples ({Budget(made['eps'], made['norm'])}) are in {out / 'adversarial'}")
+
+
+@app.command()
+def evaluate(
+    data: a.Data,
+    adversarial: Annotated[
+        Path, Option(help="A folder of examples, or the --out of generate.", show_default=False)
+    ],
+    victims: a.Victims,
+    out: a.Out,
+    clean: Annotated[Path | None, Option(help="The clean images as the other tool resized them.")] = None,
+    eps: Annotated[
+        str | None,
+        Option(metavar="16/255", help="The budget to check the examples against.", rich_help_panel="Attack"),
+    ] = None,
+    norm: a.Norm = None,
+    target: a.Target = None,
+    labels: a.Labels = None,
+    label_offset: a.LabelOffset = None,
+    size: a.Size = None,
+    resize: a.Resize = None,
+    limit: a.Limit = None,
+    seed: a.Seed = 0,
+    batch_size: a.BatchSize = None,
+    device: a.Device = None,
+    precision: a.Precision = "auto",
+    overwrite: a.Overwrite = False,
+) -> None:
+    """Score examples made by any tool."""
+    options = _given(locals(), "precision")
+    with command() as progress:
+        from advmint.cli.summaries import show_report
+
+        if precision not in ("auto", "fp32"):
+            raise InputError("Victims are always scored in float32. Leave out --precision.")
+        report = advmint.run_evaluation(
+            advmint.open_data(data, labels=labels, label_offset=label_offset), **options, progress=progress
+        )
+    show_report(report, out)
+
+
+@app.command()
+def compare(
+    data: a.Data,
+    attacks: Annotated[
+        list[str],
+        Option(
+            "--attack",
+            metavar="NAME[,key=value]",
+            help="An attack, file.py:function, a generator or a folder of examples. Repeat for several.",
+        ),
+    ],
+    victims: a.Victims,
+    out: a.Out,
+    surrogates: a.Surrogates = None,
+    ensemble: Annotated[
+        bool, Option("--ensemble", help="Attack all surrogates at once, not each in turn.")
+    ] = False,
+    repeats: Annotated[int, Option(help="How many seeds each attack runs with.")] = 1,
+    rate: Annotated[
+        str | None, Option(metavar="fooled|misclassified|changed|hit_target", help="The rate shown.")
+    ] = None,
+    eps: a.Eps = None,
+    norm: a.Norm = None,
+    steps: a.Steps = None,
+    target: a.Target = None,
+    labels: a.Labels = None,
+    label_offset: a.LabelOffset = None,
+    size: a.Size = None,
+    resize: a.Resize = None,
+    limit: a.Limit = None,
+    seed: a.Seed = 0,
+    batch_size: a.BatchSize = None,
+    device: a.Device = None,
+    precision: a.Precision = "auto",
+    overwrite: a.Overwrite = False,
+) -> None:
+    """Make a table of attacks against victims, as CSV, Markdown and LaTeX."""
+    options = _given(locals())
+    with command() as progress:
+        table = advmint.run_comparison(
+            advmint.open_data(data, labels=labels, label_offset=label_offset), **options, progress=progress
+        )
+    head, *rows = table.grid()
+    show_table(head, rows)
+    say(f"{table.caption}\nTables: {out / 'table'}.csv, .md and .tex")
+
+
+@app.command()
+def export(
+    generator: Annotated[Path, Argument(help="A trained generator's folder.", show_default=False)],
+    out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.", show_default=False)],
+    size: a.Size = None,
+    overwrite: a.Overwrite = False,
+) -> None:
+    """Write a generator as one ONNX graph, with its budget and rounding inside."""
+    with command():
+        advmint.export_generator(generator, out, size=size, overwrite=overwrite)
+    say(f"Wrote {out} ({out.expanduser().stat().st_size / 1e6:.2f} MB).")
+
+
+@app.command()
+def fit(
+    data: a.Data,
+    out: a.Out,
+    arch: Annotated[
+        str | None, Option(metavar="NAME[,width=0.5]", help="An architecture to train; see advmint list.")
+    ] = None,
+    start: Annotated[
+        str | None,
+        Option("--from", metavar="M", help="A model to go on from, with its classes and preprocessing."),
+    ] = None,
+    defence: Annotated[
+        str,
+        Option("--defence", "--defense", metavar="none|fgsm|pgd|generator", help="The examples to train on."),
+    ] = "none",
+    fixed_set: Annotated[
+        bool, Option("--fixed-set", help="Make the examples once, as the AWTM paper does. Far weaker.")
+    ] = False,
+    sample: Annotated[
+        int | None, Option(help="How many held-out images meet apgd. Default: 32, or 200 small ones.")
+    ] = None,
+    epochs: a.Epochs = None,
+    rate: Annotated[float | None, Option(help="The peak learning rate.", rich_help_panel="Training")] = None,
+    eps: a.Eps = None,
+    norm: a.Norm = None,
+    steps: a.Steps = None,
+    labels: a.Labels = None,
+    label_offset: a.LabelOffset = None,
+    size: a.Size = None,
+    resize: a.Resize = None,
+    limit: a.Limit = None,
+    seed: a.Seed = 0,
+    batch_size: a.BatchSize = None,
+    device: a.Device = None,
+    precision: a.Precision = "auto",
+    overwrite: a.Overwrite = False,
+) -> None:
+    """Train or harden a classifier. The output folder then works as a model."""
+    options = _given(locals(), "limit")
+    with command() as progress:
+        from advmint.cli.summaries import show_fit
+
+        images = advmint.open_data(data, labels=labels, label_offset=label_offset, split="train").sample(
+            limit, seed
+        )
+        fitted = advmint.fit_classifier(images, **options, progress=progress)
+    show_fit(fitted.record, out)
+
+
+@app.command("list")
+def list_everything() -> None:
+    """Show the attacks, sources, methods and architectures, each with its paper and cost."""
+    with command():
+        from advmint.catalogue import listings
+
+        found = listings()
+    for title, head, rows in found:
+        show_table(head, rows, title)

@@ -1,0 +1,122 @@
+"""Progress bars, notices and errors. Users' text is never read as markup."""
+
+import ctypes
+import logging
+import os
+import platform
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+from rich import box, progress
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from advmint.errors import AdvmintWarning, InputError, first_line
+from advmint.progress import Progress, log
+
+BAD_INPUT, GATE_FAILED, INTERRUPTED = 2, 3, 130
+_QUIET = os.environ.get("RANK", "0") != "0"
+out = Console(markup=False, highlight=False, emoji=False, quiet=_QUIET)
+notices = Console(markup=False, highlight=False, emoji=False, stderr=True, quiet=_QUIET, soft_wrap=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notices.print(record.getMessage(), style="dim")
+
+
+class _Bars:
+    """A bar for the current stage. Any stage that turns out long also gets a line with its estimate."""
+
+    def __init__(self) -> None:
+        columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
+        title = progress.TextColumn("{task.description}", markup=False)
+        self.bars = progress.Progress(
+            title, *columns, console=notices, transient=True, disable=not notices.is_terminal
+        )
+        self.stage, self.task = "", self.bars.add_task("Loading", total=None)
+        self.began, self.estimated = (0.0, 0.0), False
+
+    def __call__(self, stage: str, done: float, total: float) -> None:
+        now = time.monotonic()
+        if stage != self.stage:
+            self.stage, self.began, self.estimated = stage, (now, done), False
+            self.bars.reset(self.task, description=stage, total=total, completed=done)  # type: ignore[arg-type]
+        self.bars.update(self.task, completed=done)
+        if not self.estimated and (elapsed := now - self.began[0]) > 3 and done > self.began[1]:
+            self.estimated, left = True, elapsed * (total - done) / (done - self.began[1])
+            if left > 20 or not notices.is_terminal:
+                notices.print(
+                    f"{stage}: about {f'{left / 60:.0f} min' if left > 90 else f'{left:.0f} s'} to go.",
+                    style="dim",
+                )
+
+
+def keep_freed_memory() -> None:
+    """glibc hands every large tensor back to the system and faults it in again, which costs a fifth of a pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 1 << 27)
+
+
+@contextmanager
+def command() -> Iterator[Progress]:
+    """Run one command's work, and turn what can go wrong into a message and an exit code."""
+    bars, handler = _Bars(), _Notices()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    keep_freed_memory()
+    try:
+        with warnings.catch_warnings(action="ignore"), bars.bars:
+            warnings.simplefilter("default", AdvmintWarning)
+            warnings.showwarning = lambda message, *where, **more: notices.print(
+                f"Warning: {message}", style="yellow"
+            )
+            from advmint import processes
+
+            with processes.joined():
+                yield bars
+    except InputError as error:
+        fail(f"Error: {error}", BAD_INPUT)
+    except OSError as error:
+        fail(f"Error: {error}. Put that right and repeat the command; it resumes where it stopped.", 1)
+    except KeyboardInterrupt:
+        fail("Interrupted. Repeat the command to resume.", INTERRUPTED)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "memory" not in str(error):
+            raise
+        fail(f"Error: out of memory ({first_line(error)}). Lower --batch-size.", 1)
+    finally:
+        log.removeHandler(handler)
+
+
+def fail(message: str, code: int) -> None:
+    Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True).print(
+        message, style="red"
+    )
+    raise typer.Exit(code)
+
+
+def say(message: str) -> None:
+    out.print(message, soft_wrap=True)
+
+
+def show_table(head: Sequence[str], rows: Sequence[Sequence[Any]], title: str | None = None) -> None:
+    table = Table(
+        *(Column(Text(name), overflow="fold") for name in head),
+        title=title,
+        box=box.SIMPLE_HEAD,
+        title_justify="left",
+        pad_edge=False,
+    )
+    table.columns[0].min_width = min(24, max(len(str(row[0])) for row in rows))
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    out.print(table)

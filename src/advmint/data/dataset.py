@@ -1,0 +1,180 @@
+"""A collection of images that is decoded only as it is used."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advmint.data.images import Original, View, decode, peek
+from advmint.data.labels import Labels
+from advmint.errors import require_counts
+from advmint.files import digest, file_digest
+from advmint.randomness import derive_seed
+
+T = TypeVar("T")
+WORKERS = min(16, os.cpu_count() or 1)
+_MOST_CACHED_BYTES = 600_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    names: Sequence[str]
+    """Relative paths, or zero-padded indices for array data."""
+    originals: Sequence[Original] | np.ndarray
+    labels: Labels | None = None
+    targets: Labels | None = None
+    view: View | None = None
+    paths: tuple[Path, ...] = ()
+    """What was read, and so must never be written to."""
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.view.shape if self.view else peek(self.originals[0], self.names[0])
+
+    def viewed(self, view: View) -> "ImageSet":
+        viewed = replace(self, view=view)
+        # What is known of the originals holds in any view.
+        known = {key: vars(self)[key] for key in ("own_shapes", "original_digests") if key in vars(self)}
+        vars(viewed).update(known)
+        return viewed
+
+    def subset(self, indices: Sequence[int] | np.ndarray) -> "ImageSet":
+        rows = np.asarray(indices, dtype=np.int64)
+        held = self.originals
+        part = replace(
+            self,
+            names=[self.names[row] for row in rows],
+            originals=held[rows] if isinstance(held, np.ndarray) else [held[row] for row in rows],
+            labels=self.labels and self.labels.subset(rows),
+            targets=self.targets and self.targets.subset(rows),
+        )
+        for key in {"original_digests", "pixel_digests"} & set(vars(self)):
+            vars(part)[key] = [vars(self)[key][row] for row in rows]
+        return part
+
+    def sample(self, count: int | None, seed: int) -> "ImageSet":
+        require_counts(limit=count)
+        return self if count is None or count >= len(self) else self.subset(self.sample_rows(count, seed))
+
+    def sample_rows(self, count: int, seed: int) -> np.ndarray:
+        """A seeded sample in which each class has its own share, as nearly as whole images allow."""
+        random = np.random.default_rng(derive_seed(seed, "sample"))
+        order = random.permutation(len(self))
+        if self.labels is not None:
+            # Classes are ranked by where they first fall, so renumbering them changes nothing.
+            _, first, group = np.unique(self.labels.values[order], return_index=True, return_inverse=True)
+            order = order[np.argsort(first[group], kind="stable")]
+        count = min(count, len(self))
+        return np.sort(order[((np.arange(count) + random.random()) * len(self) / count).astype(int)])
+
+    def split(self, held_out: int, seed: int) -> tuple["ImageSet", "ImageSet"]:
+        """Images to train on and images to score. No copy of a scored image stays among the former."""
+        rows = self.sample_rows(held_out, derive_seed(seed, "split"))
+        marks = self.pixel_digests
+        scored = {marks[row] for row in rows}
+        return self.subset([row for row, mark in enumerate(marks) if mark not in scored]), self.subset(rows)
+
+    def decode(self, row: int) -> np.ndarray:
+        channels, height, width = self._working_shape
+        return decode(self.originals[row], self.names[row], self.view or View((height, width), channels))
+
+    def pixels(self, rows: Iterable[int]) -> Tensor:
+        return _stack([self.decode(row) for row in rows])
+
+    def batches(self, groups: Iterable[Sequence[int] | np.ndarray]) -> Iterator[Tensor]:
+        """8-bit NCHW pixels for each group of rows, decoded ahead of the caller on other threads."""
+        if self._is_decoded:
+            yield from map(self.pixels, groups)
+            return
+        waiting: deque[list[Future[np.ndarray]]] = deque()
+        with ThreadPoolExecutor(WORKERS) as pool:
+            for rows in groups:
+                waiting.append([pool.submit(self.decode, row) for row in rows])
+                if len(waiting) > 2:
+                    yield _stack([image.result() for image in waiting.popleft()])
+            while waiting:
+                yield _stack([image.result() for image in waiting.popleft()])
+
+    def in_memory(self) -> "ImageSet":
+        """Decoded once, for work that returns to each image, unless that would take too much memory."""
+        if self._is_decoded or len(self) * np.prod(self.shape) > _MOST_CACHED_BYTES:
+            return self
+        channels, height, width = self.shape
+        decoded = np.empty((len(self), height, width, channels), np.uint8)
+        self._each(lambda row: np.copyto(decoded[row], self.decode(row)))
+        return replace(self, originals=decoded)
+
+    @cached_property
+    def own_shapes(self) -> set[tuple[int, int, int]]:
+        """The shapes before resizing. Reading them checks every header."""
+        rows = range(len(self))[: 1 if isinstance(self.originals, np.ndarray) else None]
+        return {peek(self.originals[row], self.names[row]) for row in rows}
+
+    @property
+    def is_resized(self) -> bool:
+        return self.own_shapes != {self.shape}
+
+    @cached_property
+    def original_digests(self) -> list[str]:
+        return self._each(lambda row: _digest(self.originals[row]))
+
+    @cached_property
+    def pixel_digests(self) -> list[str]:
+        """Computing them decodes every image, and so finds a damaged one."""
+        return self.original_digests if self._is_decoded else self._each(lambda i: _digest(self.decode(i)))
+
+    def fingerprints(self) -> list[str]:
+        """Marks that recognise these images again: as the same files, or the same pixels at this size."""
+        return sorted({*self.original_digests, *self.pixel_digests})
+
+    def among(self, fingerprints: Iterable[str]) -> np.ndarray:
+        """Which images carry one of these fingerprints."""
+        if not (known := set(fingerprints)):
+            return np.zeros(len(self), bool)
+        marks = zip(self.original_digests, self.pixel_digests, strict=True)
+        return np.array([not known.isdisjoint(pair) for pair in marks])
+
+    def identity(self) -> dict[str, Any]:
+        """What a run records to tell whether it meets the same data again."""
+        return {
+            "data": f"{len(self)} images, {digest(*self.names, *self.original_digests)}",
+            "labels": self.labels and self.labels.digest(),
+            "shape": self.shape,
+            "resize": self.view.resize if self.view else "squash",
+        }
+
+    @cached_property
+    def _working_shape(self) -> tuple[int, int, int]:
+        return self.shape
+
+    @property
+    def _is_decoded(self) -> bool:
+        return isinstance(self.originals, np.ndarray) and not self.is_resized
+
+    def _each(self, work: Callable[[int], T]) -> list[T]:
+        if self._is_decoded:
+            return [work(row) for row in range(len(self))]
+        with ThreadPoolExecutor(WORKERS) as pool:
+            parts = np.array_split(np.arange(len(self)), 8 * WORKERS)
+            return [item for part in pool.map(lambda rows: list(map(work, rows)), parts) for item in part]
+
+
+def _digest(original: Original) -> str:
+    if isinstance(original, Path):
+        return file_digest(original)
+    return digest(original if isinstance(original, bytes) else original.tobytes())
+
+
+def _stack(images: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)

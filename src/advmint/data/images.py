@@ -1,0 +1,134 @@
+"""One image: from any file to 8-bit pixels at the working size, and back to PNG."""
+
+import io
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from advmint.errors import InputError, first_line
+from advmint.options import Size
+
+MOST_PIXELS = 80_000_000
+RESIZE_MODES = ("squash", "crop", "pad")
+_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
+_SUFFIXES = "png jpg jpeg jpe jfif webp bmp tif tiff gif ppm pgm pbm pnm avif jp2 heic heif"
+# HEIC counts as an image, so that a phone's files are refused by name rather than passed over.
+SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
+
+Original = Path | bytes | np.ndarray
+"""An image as it was given: a file, an encoded file's content, or HWC 8-bit pixels."""
+
+
+@dataclass(frozen=True)
+class View:
+    """The working size and channel count, and how images are brought to them."""
+
+    size: Size
+    channels: int
+    resize: str = "squash"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, *self.size
+
+
+@contextmanager
+def _opened(original: Path | bytes, name: str) -> Iterator[Image.Image]:
+    where = original if isinstance(original, Path) else f"Image {name}"
+    too_large = InputError(f"{where} has more than the limit of {MOST_PIXELS:,} pixels.")
+    try:
+        source = original if isinstance(original, Path) else io.BytesIO(original)
+        with Image.open(source, formats=_FORMATS) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise too_large
+            yield image
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise too_large from error
+    except InputError:
+        raise
+    except (OSError, ValueError, SyntaxError, EOFError, KeyError) as error:
+        raise InputError(
+            f"{where} is damaged or not a readable image ({first_line(error)}). Replace or remove it."
+        ) from error
+
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # The lower limit above applies.
+
+
+def _is_turned(image: Image.Image) -> bool:
+    # A PNG would be decoded whole in search of EXIF data that its header does not announce.
+    tagged = "exif" in image.info or image.format == "TIFF"
+    return tagged and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+
+
+def peek(original: Original, name: str) -> tuple[int, int, int]:
+    """Channels, height and width, from the header alone."""
+    if isinstance(original, np.ndarray):
+        return original.shape[2], original.shape[0], original.shape[1]
+    with _opened(original, name) as image:
+        channels = 1 if image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I") else 3
+        turned = _is_turned(image) and image.format != "TIFF"  # Pillow reports a TIFF's upright size.
+        return (channels, *image.size) if turned else (channels, image.height, image.width)
+
+
+def decode(original: Original, name: str, view: View) -> np.ndarray:
+    """HWC 8-bit pixels."""
+    if isinstance(original, np.ndarray):
+        if peek(original, name) == view.shape:
+            return original
+        return _fit(Image.fromarray(original[..., 0] if original.shape[2] == 1 else original), view)
+    with _opened(original, name) as image:
+        # JPEG can skip detail while decoding. Keeping four times the working size hides the shortcut.
+        side = 4 * max(view.size)
+        image.draft(None, (side, side))
+        ImageOps.exif_transpose(image, in_place=True)
+        return _fit(_opaque_8_bit(image), view)
+
+
+def _opaque_8_bit(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        return Image.fromarray((np.asarray(image).clip(0, 65535) / np.float32(257)).round().astype(np.uint8))
+    if image.mode == "F":
+        return Image.fromarray(to_8_bits(np.asarray(image)))
+    if image.has_transparency_data:
+        # What lies under a transparent pixel is arbitrary, so show the image as a viewer does.
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def to_8_bits(values: np.ndarray) -> np.ndarray:
+    """From 8- or 16-bit integers, or floats in [0, 1]."""
+    if values.dtype == np.uint8:
+        return values
+    top = 1 if values.dtype.kind in "fb" else 65535 if values.dtype == np.uint16 else 255
+    low, high = float(values.min()), float(values.max())
+    if not (low >= -1e-6 and high <= top + 1e-6):
+        raise InputError(
+            f"The pixels are {values.dtype} in [{low:.4g}, {high:.4g}], but [0, {top}] is expected. Store "
+            "them as uint8 or as floats in [0, 1], and declare normalisation on the model (M,mean=…,std=…)."
+        )
+    return (values * np.float32(255 / top)).round().astype(np.uint8)
+
+
+def _fit(image: Image.Image, view: View) -> np.ndarray:
+    mode, box = "L" if view.channels == 1 else "RGB", view.size[::-1]
+    if image.mode != mode:
+        image = image.convert(mode)
+    if image.size != box:
+        resize = {"squash": Image.Image.resize, "crop": ImageOps.fit, "pad": ImageOps.pad}[view.resize]
+        image = resize(image, box, Image.Resampling.BICUBIC)  # type: ignore[operator]
+    return np.asarray(image).reshape(*view.size, view.channels)
+
+
+def encode_png(pixels: np.ndarray) -> bytes:
+    """HWC 8-bit pixels as a PNG file. Perturbed images hardly compress, so the fastest strategy is used."""
+    stream = io.BytesIO()
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    image.save(stream, "PNG", compress_level=1, compress_type=zlib.Z_HUFFMAN_ONLY)
+    return stream.getvalue()

@@ -1,0 +1,121 @@
+"""AWTM: a mapper and a WGAN generator that redraw the whole image, against a random classifier."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from advmint.budget import Budget
+from advmint.devices import autocast, pick_dtype
+from advmint.errors import require_choice
+from advmint.generators import wgan
+from advmint.generators.advgan import hinge_slope
+from advmint.generators.setup import GeneratorObjective, Setup
+from advmint.models.fitting import require_labels, train_random_classifier
+from advmint.models.small import scaled
+from advmint.tensors import l2_norm
+from advmint.training import Batch
+from advmint.training.objective import decayed
+
+MNIST = (1, 28, 28)
+_MNIST_DOWN = [(5, 2, 2), (3, 2, 1), (3, 2, 1)]
+_MNIST_UP = [(4, 1, 0), (3, 2, 1), (3, 2, 1), (4, 2, 0)]
+_CODE = 100
+
+
+class Redrawer(nn.Module):
+    """G(M(x)). MNIST's shape gets the paper's 100-number code; any other, its CIFAR-10 feature map."""
+
+    def __init__(self, budget: Budget, shape: Sequence[int], width: float) -> None:
+        super().__init__()
+        self.config = {"shape": list(shape), "width": width}
+        self.coded, self.sizes = tuple(shape) == MNIST, [shape[0], *wgan.widths(width)]
+        self.mapper = wgan.down(self.sizes, _MNIST_DOWN if self.coded else wgan.HALVING, nn.ReLU)
+        if self.coded:
+            hidden = scaled(1024, width)
+            dense = nn.Linear(16 * self.sizes[-1], hidden), nn.ReLU(), nn.Linear(hidden, _CODE)
+            self.mapper.extend([nn.Flatten(), *dense, nn.Unflatten(1, (_CODE, 1, 1))])
+        self.painter = self.new_painter()
+
+    def new_painter(self, *, decoder: bool = False) -> nn.Module:
+        if self.coded:
+            return wgan.up([_CODE, *self.sizes[::-1]], _MNIST_UP, nn.LeakyReLU, nn.Tanh())
+        inner, last = (nn.ReLU, nn.Sigmoid()) if decoder else (nn.LeakyReLU, nn.Tanh())
+        return wgan.up(self.sizes[::-1], wgan.HALVING, inner, last)
+
+    def new_critic(self, norm: str) -> nn.Module:
+        trunk = wgan.down(self.sizes, _MNIST_DOWN if self.coded else wgan.HALVING, nn.ReLU, wgan.NORMS[norm])
+        return trunk.append(nn.Conv2d(self.sizes[-1], 1, 4))
+
+    def framed(self, images: Tensor) -> Tensor:
+        return images if self.coded else wgan.padded(images)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return cropped(self.painter(self.mapper(self.framed(images))), images)
+
+
+def cropped(painted: Tensor, like: Tensor) -> Tensor:
+    return painted[..., : like.shape[2], : like.shape[3]].float()
+
+
+class AwtmObjective(GeneratorObjective):
+    def __init__(
+        self,
+        setup: Setup,
+        alpha: float | None = None,
+        beta: float = 1.0,
+        mapper: bool = True,
+        width: float = 1.0,
+        critic_norm: str = "batch",
+        classifier_epochs: int | None = None,
+    ) -> None:
+        require_choice("critic_norm", critic_norm, wgan.NORMS)
+        if not setup.models:
+            labels = require_labels(setup.data, "AWTM")
+            classifier = train_random_classifier(
+                setup.data,
+                setup.session,
+                setup.device,
+                width=width,
+                epochs=classifier_epochs,
+                precision=setup.precision,
+            )
+            columns = setup.columns if setup.targeted else torch.from_numpy(labels.values)[:, None]
+            setup = replace(setup, models=[classifier], columns=columns)
+        super().__init__(setup)
+        self.network = self.redrawer = Redrawer(setup.budget, setup.data.shape, width)
+        self.alpha = alpha if alpha is not None else 10.0 if setup.data.shape[0] == 1 else 0.1
+        self.beta, self.critic = beta, self.redrawer.new_critic(critic_norm)
+        self.decoder = self.redrawer.new_painter(decoder=True) if mapper else None
+        self.low = (
+            torch.bfloat16 if pick_dtype(setup.precision, setup.device) == torch.bfloat16 else torch.float32
+        )
+        self.to(setup.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.adam("critic", self.critic.parameters(), wgan.BETAS)
+        # Without the mapper's own training, its layers are simply the generator's first half.
+        self.adam("generator", (self.redrawer.painter if mapper else self.redrawer).parameters(), wgan.BETAS)
+        if self.decoder:
+            self.adam(
+                "autoencoder", [*self.redrawer.mapper.parameters(), *self.decoder.parameters()], wgan.BETAS
+            )
+
+    def step(self, batch: Batch) -> None:
+        clean, pace = batch.images, decayed(batch.progress)
+        with autocast(clean.device, self.low):
+            code = self.redrawer.mapper(self.redrawer.framed(clean))
+            rebuilt = cropped(self.decoder(code), clean) if self.decoder else None
+            examples = cropped(self.redrawer.painter(code.detach() if self.decoder else code), clean)
+        if rebuilt is not None:
+            self.descend(F.mse_loss(rebuilt, clean), autoencoder=5e-4 * decayed(batch.progress, 1))
+        self.descend(wgan.critic_loss(self._judge, clean, examples, batch.draws), critic=1e-4)
+        # The classifier sees what a file would hold. The gradient passes as if nothing were clipped.
+        slope = hinge_slope(self.budget.project(examples.detach(), clean), self.context(batch))
+        loss = -self._judge(examples).mean() + self.beta * l2_norm(examples - clean).mean()
+        # α weighs a sum over the paper's batch of 128.
+        self.descend(loss + self.alpha * 128 * (examples * slope).sum() / len(clean), generator=5e-4 * pace)
+
+    def _judge(self, images: Tensor) -> Tensor:
+        with autocast(images.device, self.low):
+            return self.critic(self.redrawer.framed(images)).float().flatten(1).mean(1)

@@ -1,0 +1,176 @@
+"""A trained generator: calling it, saving it and loading it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advmint.attacks.attack import Attack, Entry, checked_mask
+from advmint.budget import Budget
+from advmint.devices import pick_device
+from advmint.errors import InputError, first_line, require_counts
+from advmint.files import load_weights, save_weights
+from advmint.generators.advgan import PaperGenerator
+from advmint.generators.awtm import MNIST, Redrawer
+from advmint.generators.latent import LatentGan, NaturalSearch, UnrestrictedSearch
+from advmint.generators.pattern import ConditionedPattern, Pattern, network_dtype
+from advmint.generators.uap import Offset
+from advmint.models import Model, ModelLike, load_models
+from advmint.models.model import weights_digest
+from advmint.options import check_options, keyword_defaults
+from advmint.randomness import seeded
+from advmint.runs import Location
+from advmint.tensors import checked_images, default_batch_size, slices
+
+# These names are stored in generator.json.
+NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    "pattern": Pattern,
+    "conditioned-pattern": ConditionedPattern,
+    "advgan": PaperGenerator,
+    "awtm": Redrawer,
+    "offset": Offset,
+    "latent-gan": LatentGan,
+}
+
+
+class Generator(nn.Module):
+    """Turns NCHW floats in [0, 1] into examples within its budget, in one forward pass."""
+
+    def __init__(self, network: nn.Module, record: dict[str, Any], models: Sequence[Model] = ()) -> None:
+        super().__init__()
+        self.network, self.record = network.eval().requires_grad_(False), record
+        self.budget = Budget(record["eps"], record["norm"])
+        self._models = list(models) if self.searches else []
+
+    @property
+    def eps(self) -> float | None:
+        return self.budget.eps
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Channels, height and width of the training images."""
+        return tuple(self.record["shape"])
+
+    @property
+    def passes(self) -> int:
+        return self.record["passes"]
+
+    @property
+    def searches(self) -> bool:
+        """`natural` and `unrestricted` search their latent space against a model for each image."""
+        return isinstance(self.network, LatentGan)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
+    def train(self, mode: bool = True) -> "Generator":
+        return self  # In training mode, an example would depend on the rest of its batch.
+
+    def forward(
+        self,
+        images: Any,
+        labels: Any = None,
+        *,
+        mask: Any = None,
+        batch_size: int | None = None,
+        precision: str = "auto",
+        **search: Any,
+    ) -> Tensor:
+        """Labels, and further keywords such as `model=`, matter only to a generator that searches."""
+        images = checked_images(images)
+        self.require_fit(images.shape[1:])
+        require_counts(batch_size=batch_size)
+        if self.searches:
+            targets = search.pop("targets", None)
+            return self.as_attack(batch_size=batch_size, **search)(images, labels, targets=targets, mask=mask)
+        check_options(self.record["method"], search, {})
+        return self.perturb(images, mask=mask, batch_size=batch_size, precision=precision)
+
+    @torch.no_grad()
+    def perturb(
+        self, images: Tensor, *, mask: Any = None, batch_size: int | None = None, precision: str = "auto"
+    ) -> Tensor:
+        masks, device = checked_mask(mask, images), self.device
+        # These two fill the budget themselves, and a second projection would cost a third of their time.
+        bounded = masks is None and isinstance(self.network, Pattern | ConditionedPattern)
+        if isinstance(self.network, ConditionedPattern):
+            self.network.dtype = network_dtype(precision, device, images.shape[2:])
+        result = torch.empty(images.shape, dtype=images.dtype, device=images.device)
+        # Half the usual batch keeps a CPU's work in its cache.
+        for rows in slices(len(images), batch_size or max(1, default_batch_size(images.shape, device) // 2)):
+            clean = images[rows].to(device, torch.float32)
+            examples = self.network(clean)
+            if not (bounded and images.dtype == torch.float32):
+                clean = images[rows].to(device)
+                examples = self.budget.project(
+                    examples.to(clean), clean, None if masks is None else masks[rows].to(device)
+                )
+            result[rows] = examples
+        return result
+
+    def require_fit(self, shape: Sequence[int]) -> None:
+        if shape[0] != self.shape[0]:
+            raise InputError(
+                f"This generator takes {self.shape[0]} channels, but the images have {shape[0]}."
+            )
+        fixed = self.searches or (isinstance(self.network, Redrawer) and self.shape == MNIST)
+        if fixed and tuple(shape) != self.shape:
+            raise InputError(f"This generator takes images of shape {self.shape} only, not {tuple(shape)}.")
+
+    def as_attack(
+        self,
+        model: ModelLike | Sequence[ModelLike] | None = None,
+        *,
+        seed: int = 0,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> Attack:
+        assert isinstance(self.network, LatentGan)
+        name, search = self.record["method"], UnrestrictedSearch if self.network.classes else NaturalSearch
+        check_options(name, options, keyword_defaults(search))
+        if not (models := load_models(model) or self._models):
+            raise InputError(f"{name} searches against a model for each image. Give --surrogate, or model=.")
+        entry = Entry(search, "", "", bounded=False, needs_gradients=search is UnrestrictedSearch)
+        algorithm = search(self.network.to(models[0].device), **options)
+        return Attack(
+            name, algorithm, entry, models, self.budget, False, None, None, seed, "fp32", batch_size
+        )
+
+    def describe(self) -> dict[str, Any]:
+        summary = {
+            key: self.record[key] for key in ("method", "source", "eps", "norm", "passes", "images", "seed")
+        }
+        return summary | {"weights": weights_digest(self.network)}
+
+    def pattern_alone(self) -> "Generator | None":
+        """The default generator's pattern, as it was before the network joined it."""
+        if not isinstance(self.network, ConditionedPattern):
+            return None
+        with seeded(0):
+            return Generator(self.network.pattern_alone(), self.record | {"method": "universal"})
+
+    def save(self, folder: Location) -> None:
+        """Write `generator.safetensors` and `generator.json`."""
+        path = Path(folder).expanduser()
+        if path.is_file():
+            raise InputError(f"{path} is a file. A generator is saved in a folder.")
+        kind = next(name for name, network in NETWORKS.items() if type(self.network) is network)
+        described = self.record | {"network": kind, "config": self.network.config}
+        fingerprints = described.pop("fingerprints")  # Last, so that the file's top is readable.
+        save_weights(path, "generator", self.network.state_dict(), described | {"fingerprints": fingerprints})
+
+
+def load_generator(folder: Location, *, device: str | torch.device | None = None) -> Generator:
+    """Open a saved generator, or that of an audit's folder. Nothing in it is run as code."""
+    path = Path(folder).expanduser()
+    weights, record = load_weights(path / "generator" if (path / "generator").is_dir() else path, "generator")
+    try:
+        with seeded(0), torch.inference_mode(False):
+            network = NETWORKS[record["network"]](Budget(record["eps"], record["norm"]), **record["config"])
+            network.load_state_dict(weights)
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise InputError(f"The generator in {path} is damaged: {first_line(error)}") from error
+    return Generator(network.to(pick_device(device)), record)

@@ -1,0 +1,187 @@
+"""The default generator: a tiled pattern, then a small network that adapts it to each image."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from advmint.budget import Budget
+from advmint.devices import autocast, pick_dtype
+from advmint.errors import InputError, require_counts
+from advmint.generators.setup import GeneratorObjective, Setup
+from advmint.gradients.inner import Disruption
+from advmint.training import Batch
+from advmint.training.objective import decayed
+
+PHOTOGRAPH = 64
+"""Images with a longer short side than this are treated as photographs."""
+
+
+def tiled(tile: Tensor, size: Sequence[int]) -> Tensor:
+    repeats = [-(-side // length) for side, length in zip(size, tile.shape[2:], strict=True)]
+    return tile.repeat(1, 1, *repeats)[..., : size[0], : size[1]]
+
+
+class Pattern(nn.Module):
+    """One perturbation for every image."""
+
+    def __init__(self, budget: Budget, channels: int, tile: Sequence[int]) -> None:
+        super().__init__()
+        self.budget, self.config = budget, {"channels": channels, "tile": list(tile)}
+        self.tile = nn.Parameter(0.1 * torch.randn(1, channels, *tile))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.budget.fill(images, tiled(self.tile.tanh(), images.shape[2:]))
+
+
+class ConditionedPattern(nn.Module):
+    """The pattern plus a correction from the image, before the tanh. The network runs at 1/`stride` size."""
+
+    first_tile: Tensor
+
+    def __init__(
+        self,
+        budget: Budget,
+        channels: int,
+        tile: Sequence[int],
+        stride: int,
+        width: int,
+        dilations: Sequence[int],
+    ) -> None:
+        super().__init__()
+        self.pattern = Pattern(budget, channels, tile)
+        self.config = self.pattern.config | {"stride": stride, "width": width, "dilations": list(dilations)}
+        self.budget, self.stride, self.dtype = budget, stride, torch.float32
+        # The pattern as it was when trained alone: the audit's control.
+        self.register_buffer("first_tile", torch.zeros_like(self.pattern.tile))
+        self.image_stem = nn.Conv2d(channels, width, stride, stride)
+        self.pattern_stem = nn.Conv2d(channels, width, stride, stride, bias=False)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                *(nn.ReLU(), nn.Conv2d(width, width, 3, padding=dilation, dilation=dilation)),
+                *(nn.ReLU(inplace=True), nn.Conv2d(width, width, 3, padding=1)),
+            )
+            for dilation in dilations
+        )
+        self.head = nn.Conv2d(width, channels * stride**2, 1)
+        for weight in self.head.parameters():
+            nn.init.zeros_(weight)
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        spare = (0, -width % self.stride, 0, -height % self.stride)
+        padded = F.pad(images, spare, mode="replicate") if any(spare) else images
+        pattern = tiled(self.pattern.tile, padded.shape[2:])
+        with autocast(images.device, self.dtype):
+            features = self.image_stem(padded * 4 - 2) + self.pattern_stem(pattern.tanh())
+            for block in self.blocks:
+                features = features + block(features)
+            correction = F.pixel_shuffle(self.head(features).contiguous(), self.stride)
+        return self.budget.fill(images, (pattern + correction)[..., :height, :width].tanh())
+
+    def pattern_alone(self) -> Pattern:
+        alone = Pattern(self.budget, self.first_tile.shape[1], self.first_tile.shape[2:])
+        alone.tile = nn.Parameter(self.first_tile.clone())
+        return alone
+
+
+def _tile_size(setup: Setup, tile: int | None) -> list[int]:
+    require_counts(tile=tile)
+    size = setup.data.shape[1:]
+    if tile is None and min(size) <= PHOTOGRAPH:
+        return list(size)
+    return [min(side, tile or round(side / 4)) for side in size]
+
+
+class UniversalObjective(GeneratorObjective):
+    def __init__(
+        self,
+        setup: Setup,
+        tile: int | None = None,
+        layers: str | Sequence[str] | None = None,
+        warp: float = 1.0,
+    ) -> None:
+        super().__init__(setup)
+        if setup.recipe and (layers is not None or warp != 1):
+            raise InputError("The options layers and warp belong to the default source, not to --source.")
+        self.disruption = Disruption(
+            tuple(layers.split(",") if isinstance(layers, str) else layers or ()) or None, warp
+        )
+        self.network = self.pattern = Pattern(setup.budget, setup.data.shape[0], _tile_size(setup, tile)).to(
+            setup.device
+        )
+        self.adam("pattern", self.pattern.parameters(), betas=(0.5, 0.99))
+
+    def step(self, batch: Batch) -> None:
+        self.descend(self.loss(self.pattern(batch.images), batch), pattern=0.2 * decayed(batch.progress))
+
+    def loss(self, examples: Tensor, batch: Batch) -> Tensor:
+        """A stand-in whose gradient at the examples is the source's direction, negated."""
+        context = self.context(batch)
+        direction = (
+            self.edited_gradient(examples, context)
+            if self.setup.recipe
+            else self.disruption(examples, context)
+        )
+        return -(examples * direction).sum() / len(examples)
+
+    def extras(self) -> dict[str, Any]:
+        layers = [self.disruption.layers or surrogate.layers.disruption for surrogate in self.surrogates]
+        return {} if self.setup.recipe or self.setup.targeted else {"layers": layers}
+
+
+class DefaultObjective(UniversalObjective):
+    """The pattern comes first: trained together from scratch, the two settle on something far weaker."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        tile: int | None = None,
+        layers: str | Sequence[str] | None = None,
+        warp: float = 1.0,
+        width: int = 32,
+        pattern_share: float = 0.12,
+        rate: float = 5e-4,
+    ) -> None:
+        super().__init__(setup, tile, layers, warp)
+        require_counts(width=width)
+        if not 0 < pattern_share < 1:
+            raise InputError(f"pattern_share must lie between 0 and 1, not {pattern_share}.")
+        self.pattern_share, self.rate = pattern_share, rate
+        channels, *size = setup.data.shape
+        stride, dilations = (4, (1, 1)) if min(size) > PHOTOGRAPH else (2, (1, 2, 4))
+        network = ConditionedPattern(
+            setup.budget, channels, _tile_size(setup, tile), stride, width, dilations
+        )
+        network.dtype = network_dtype(setup.precision, setup.device, size)
+        self.adam(
+            "network",
+            [w for name, w in network.to(setup.device).named_parameters() if name != "pattern.tile"],
+            betas=(0.5, 0.99),
+        )
+        network.pattern = self.pattern
+        self.network = self.conditioned = network
+
+    def step(self, batch: Batch) -> None:
+        if batch.progress < self.pattern_share:
+            rate = 0.2 * decayed(batch.progress / self.pattern_share)
+            self.descend(self.loss(self.pattern(batch.images), batch), pattern=rate)
+            self.conditioned.first_tile.copy_(self.pattern.tile.detach())
+            return
+        if "conditioning" not in self.notes:
+            self.notes["conditioning"] = torch.tensor(batch.step)
+            # A saturated tanh would pass no gradient to the network.
+            self.pattern.tile.detach().clamp_(-1.5, 1.5)
+        pace = decayed((batch.progress - self.pattern_share) / (1 - self.pattern_share))
+        self.descend(
+            self.loss(self.network(batch.images), batch), pattern=0.03 * pace, network=self.rate * pace
+        )
+
+
+def network_dtype(precision: str, device: torch.device, size: Sequence[int]) -> torch.dtype:
+    """bf16 for photographs, where it is faster and moves no pixel by a grey level. Never fp16, which underflows."""
+    low = precision in ("auto", "bf16") and min(size) > PHOTOGRAPH
+    return torch.bfloat16 if low and pick_dtype(precision, device) == torch.bfloat16 else torch.float32

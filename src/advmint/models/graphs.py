@@ -1,0 +1,135 @@
+"""Models saved as a graph: ONNX and torch.export files."""
+
+import json
+import logging
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from advmint.errors import InputError, first_line, import_extra
+from advmint.files import digest, file_digest
+from advmint.models.model import Card
+
+_ONNX_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
+
+
+class _Graph(nn.Module):
+    """Runs any batch through a graph that may take only one batch size."""
+
+    def __init__(self, batch: int | None, least: int = 1) -> None:
+        super().__init__()
+        self.batch, self.least = batch, least
+
+    def call(self, images: Tensor) -> Any:
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Any:
+        count, size = len(images), self.batch or max(len(images), self.least)
+        if size == count:
+            return self.call(images)
+        padded = torch.cat([images, images[-1:].expand(-count % size, -1, -1, -1)])
+        return _joined([self.call(part) for part in padded.split(size)], count)
+
+
+def _joined(parts: list[Any], count: int) -> Any:
+    if isinstance(parts[0], Tensor):
+        return torch.cat([torch.atleast_1d(part) for part in parts])[:count]
+    keys = parts[0] if isinstance(parts[0], dict) else range(len(parts[0]))
+    return {key: _joined([part[key] for part in parts], count) for key in keys}
+
+
+class _Onnx(_Graph):
+    def __init__(self, session: Any, batch: int | None, channels_last: bool) -> None:
+        super().__init__(batch)
+        self.session, self.channels_last = session, channels_last
+
+    def call(self, images: Tensor) -> dict[str, Tensor]:
+        entry = self.session.get_inputs()[0]
+        pixels = (images.permute(0, 2, 3, 1) if self.channels_last else images).detach().cpu().numpy()
+        results = self.session.run(None, {entry.name: np.ascontiguousarray(pixels, _ONNX_TYPES[entry.type])})
+        named = zip(self.session.get_outputs(), results, strict=True)
+        return {out.name: torch.from_numpy(value) for out, value in named if isinstance(value, np.ndarray)}
+
+
+class _Exported(_Graph):
+    def __init__(self, program: nn.Module, batch: int | None) -> None:
+        super().__init__(batch, least=2)  # torch.export assumes that a dynamic size is at least 2.
+        self.program = program
+
+    def call(self, images: Tensor) -> Any:
+        return self.program(images)
+
+    def train(self, mode: bool = True) -> "_Exported":
+        return self  # An exported program has its mode built in, and refuses to be asked.
+
+
+def _fixed(shape: Any) -> list[int | None]:
+    return [side if isinstance(side, int) and side > 0 else None for side in shape]
+
+
+def _card(name: str, shape: list[int | None], mark: str = "") -> Card:
+    _, channels, height, width = shape
+    return Card(name, size=(height, width) if height and width else None, channels=channels, file_digest=mark)
+
+
+def from_onnx(path: Path, name: str) -> tuple[nn.Module, Card]:
+    runtime = import_extra("onnxruntime", "An ONNX model")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    # Idle threads that spin would take the cores from PyTorch between calls.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise InputError(f"{path} is damaged or not an ONNX model: {first_line(error)}") from error
+    inputs = session.get_inputs()
+    if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _ONNX_TYPES:
+        found = ", ".join(f"{entry.type} {entry.shape}" for entry in inputs)
+        raise InputError(f"{path} must take one batch of float images, but it takes {found}.")
+    shape = _fixed(inputs[0].shape)
+    if channels_last := shape[3] in (1, 3) and shape[1] not in (1, 3):
+        shape = [shape[0], shape[3], shape[1], shape[2]]
+    files = [file for file in (path, path.with_name(path.name + ".data")) if file.exists()]
+    return _Onnx(session, shape[0], channels_last), _card(name, shape, digest(*map(file_digest, files)))
+
+
+def _require_no_code(path: Path) -> None:
+    """torch.export.load unpickles some parts without limits and runs compiled ones, so look first."""
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.namelist():
+            if member.endswith("_config.json"):
+                payloads = json.loads(archive.read(member)).get("config", {}).values()
+                unsafe = any(payload.get("use_pickle") for payload in payloads)
+            elif member.endswith(".pt"):
+                with archive.open(member) as stream:
+                    unsafe = bool(archive.getinfo(member).file_size and not _loads_safely(stream))
+            else:
+                unsafe = "aotinductor" in member or member.endswith((".so", ".pkl")) or "custom_obj" in member
+            if unsafe:
+                raise InputError(f"{path} holds pickled or compiled code ({member}), so it is not loaded.")
+
+
+def _loads_safely(stream: Any) -> bool:
+    try:
+        torch.load(stream, map_location="cpu", weights_only=True)
+    except Exception:
+        return False
+    return True
+
+
+def from_exported(path: Path, name: str) -> tuple[nn.Module, Card]:
+    logging.getLogger("torch.export").setLevel(logging.ERROR)
+    try:
+        _require_no_code(path)
+        program = torch.export.load(path)
+        [entry] = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+        shape = _fixed(entry.meta["val"].shape)
+        return _Exported(program.module(), shape[0]), _card(name, shape)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} is damaged or not an exported image model: {first_line(error)}") from error
