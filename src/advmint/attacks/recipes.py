@@ -2,14 +2,11 @@
 
 from collections.abc import Callable
 
-from torch import Tensor
-
 from advmint.errors import InputError
 from advmint.gradients import blocks as cutting
 from advmint.gradients import edits, inner, sampling, transforms
-from advmint.gradients.context import Context, Source, gradient
+from advmint.gradients.context import Source, gradient
 from advmint.gradients.loop import Recipe
-from advmint.gradients.losses import log_odds
 from advmint.gradients.sampling import Averaged
 
 
@@ -120,14 +117,11 @@ def pgn(copies: int = 20, zeta: float = 3.0, delta: float = 0.5) -> Recipe:
     return Recipe(sampling.neighbours(zeta, copies, sampling.flatness(delta)))
 
 
-def strongest(copies: int = 2, warp: float = 1.0) -> Recipe:
-    def warped(images: Tensor, context: Context, numbers: Tensor) -> Tensor:
-        return transforms.warp_for(images, warp)(images, context, numbers)
-
-    def odds(images: Tensor, context: Context) -> Tensor:
-        return context.gradient(images, log_odds)
-
-    return Recipe(Averaged(warped, copies, odds), steps=50, least_step=1 / 8)
+def strongest(copies: int = 2, warp: float = 1.0, logit_weight: float = 0.005) -> Recipe:
+    disruption = inner.Disruption(warp=warp, logit_weight=logit_weight)
+    copied = Averaged(lambda images, context, numbers: images, copies, disruption, through=False)
+    # The features' gradient is zero at the clean image itself.
+    return Recipe(copied, steps=50, least_step=1 / 8, random_start=True)
 
 
 SOURCES: dict[str, tuple[Callable[..., Recipe], str]] = {

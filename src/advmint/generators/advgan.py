@@ -149,6 +149,10 @@ class GanObjective(GeneratorObjective):
         )
 
 
+def answers_of(teacher: TunedModel, images: Tensor) -> Tensor:
+    return teacher.scores(images).softmax(1).float()
+
+
 class _Distillation:
     """Fits a student to a model that is only asked for probabilities, never differentiated."""
 
@@ -158,7 +162,9 @@ class _Distillation:
         data, teacher = setup.data, setup.models[0]
         self._setup, self.teacher = setup, TunedModel(teacher, data.shape, PLAIN, setup.schedule.batch_size)
         groups = [range(len(data))[rows] for rows in slices(len(data), 256)]
-        self.answers = torch.cat([self.ask(to_unit(pixels)) for pixels in data.batches(groups)])
+        self.answers = torch.cat(
+            [answers_of(self.teacher, to_unit(pixels)) for pixels in data.batches(groups)]
+        )
         if isinstance(student, str):
             self.student = new_classifier(student, data.shape, teacher.classes, None, setup.session.seed)
         else:
@@ -176,9 +182,6 @@ class _Distillation:
             setup.device,
         )
 
-    def ask(self, images: Tensor) -> Tensor:
-        return self.teacher.scores(images).softmax(1).float()
-
     def setup(self, *, live: bool) -> Setup:
         given = self._setup
         columns = torch.where(
@@ -189,5 +192,7 @@ class _Distillation:
         )
 
     def follow(self, batch: Batch, examples: Tensor) -> None:
-        answers = torch.cat([self.answers[batch.rows].to(examples.device), self.ask(examples)])
+        answers = torch.cat(
+            [self.answers[batch.rows].to(examples.device), answers_of(self.teacher, examples)]
+        )
         self.fitting.learn(torch.cat([batch.images, examples]), answers, 3e-4)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from advmint.generators.advgan import hinge_slope
 from advmint.generators.setup import GeneratorObjective, Setup
 from advmint.models.fitting import require_labels, train_random_classifier
 from advmint.models.small import scaled
-from advmint.tensors import l2_norm
+from advmint.tensors import l2_norm, to_unit
 from advmint.training import Batch
 from advmint.training.objective import decayed
 
@@ -115,6 +116,16 @@ class AwtmObjective(GeneratorObjective):
         loss = -self._judge(examples).mean() + self.beta * l2_norm(examples - clean).mean()
         # α weighs a sum over the paper's batch of 128.
         self.descend(loss + self.alpha * 128 * (examples * slope).sum() / len(clean), generator=5e-4 * pace)
+
+    def extras(self) -> dict[str, Any]:
+        """With no budget, the distortion reached is what a user needs to know."""
+        data = self.setup.data
+        clean = to_unit(data.pixels(data.sample_rows(256, 0))).to(self.setup.device)
+        with torch.no_grad():
+            change = torch.cat(
+                [self.budget.round(self.network(part), part) - part for part in clean.split(16)]
+            )
+        return {"rms": float(change.square().mean().sqrt())}
 
     def _judge(self, images: Tensor) -> Tensor:
         with autocast(images.device, self.low):

@@ -19,6 +19,10 @@ PHOTOGRAPH = 64
 """Images with a longer short side than this are treated as photographs."""
 
 
+# Adam moves every weight at one pace. These let two parts that must travel far keep up.
+_HEAD_GAIN, _DETAIL_GAIN = 6, 100
+
+
 def tiled(tile: Tensor, size: Sequence[int]) -> Tensor:
     repeats = [-(-side // length) for side, length in zip(size, tile.shape[2:], strict=True)]
     return tile.repeat(1, 1, *repeats)[..., : size[0], : size[1]]
@@ -66,6 +70,7 @@ class ConditionedPattern(nn.Module):
             for dilation in dilations
         )
         self.head = nn.Conv2d(width, channels * stride**2, 1)
+        self.detail = nn.Parameter(torch.zeros(2))
         for weight in self.head.parameters():
             nn.init.zeros_(weight)
         self.to(memory_format=torch.channels_last)
@@ -80,7 +85,18 @@ class ConditionedPattern(nn.Module):
             for block in self.blocks:
                 features = features + block(features)
             correction = F.pixel_shuffle(self.head(features).contiguous(), self.stride)
-        return self.budget.fill(images, (pattern + correction)[..., :height, :width].tanh())
+        field = self._weighted_detail(padded).add_(pattern).add_(correction, alpha=_HEAD_GAIN)
+        return self.budget.fill(images, field[..., :height, :width].tanh())
+
+    def _weighted_detail(self, images: Tensor) -> Tensor:
+        """The image's own detail at two scales. Training learns to subtract it, which the blocks do poorly."""
+        fine_weight, coarse_weight = self.detail * _DETAIL_GAIN
+        fine = F.avg_pool2d(images, self.stride)
+        coarse = F.interpolate(F.avg_pool2d(fine, 4, ceil_mode=True), fine.shape[2:], mode="bilinear")
+        blurred = F.interpolate(
+            -fine_weight * fine - coarse_weight * coarse, images.shape[2:], mode="bilinear"
+        )
+        return blurred.addcmul_(images, fine_weight + coarse_weight)
 
     def pattern_alone(self) -> Pattern:
         alone = Pattern(self.budget, self.first_tile.shape[1], self.first_tile.shape[2:])
@@ -143,8 +159,8 @@ class DefaultObjective(UniversalObjective):
         layers: str | Sequence[str] | None = None,
         warp: float = 1.0,
         width: int = 32,
-        pattern_share: float = 0.12,
-        rate: float = 5e-4,
+        pattern_share: float = 0.1,
+        rate: float = 1e-3,
     ) -> None:
         super().__init__(setup, tile, layers, warp)
         require_counts(width=width)
@@ -174,7 +190,7 @@ class DefaultObjective(UniversalObjective):
         if "conditioning" not in self.notes:
             self.notes["conditioning"] = torch.tensor(batch.step)
             # A saturated tanh would pass no gradient to the network.
-            self.pattern.tile.detach().clamp_(-1.5, 1.5)
+            self.pattern.tile.detach().clamp_(-1.2, 1.2)
         pace = decayed((batch.progress - self.pattern_share) / (1 - self.pattern_share))
         self.descend(
             self.loss(self.network(batch.images), batch), pattern=0.03 * pace, network=self.rate * pace

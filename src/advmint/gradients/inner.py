@@ -132,6 +132,8 @@ class Disruption:
 
     layers: tuple[str, ...] | None = None
     warp: float = 1.0
+    logit_weight: float = 0.0
+    """Also lower the label's logit by this weight, which takes the whole network."""
 
     def __call__(self, images: Tensor, context: Context) -> Tensor:
         grid = warp_for(images, self.warp).grid(images, context.draws)
@@ -146,16 +148,18 @@ class Disruption:
 
     def _direction(self, images: Tensor, clean: Tensor, member: Context) -> Tensor:
         layers = self.layers or member.surrogates[0].layers.disruption
-        references = _features(clean, member, layers)
+        inner = [layer for layer in layers if layer != LOGITS]
+        references = _features(clean, member, inner) if inner else []
+        labels = member.classes() if self.logit_weight or LOGITS in layers else None
 
         def loss(outputs: list[Tensor], rows: slice) -> Tensor:
-            terms = []
-            for layer, features, reference in zip(layers, outputs, references, strict=True):
-                if layer == LOGITS:
-                    # Bounded, so that images already won leave the capacity to the others.
-                    terms.append(torch.tanh(log_odds(features, member.take(rows).classes()) / 8 - 0.5))
-                else:
-                    terms.append(-_similarity(features, reference[rows], images))
+            pairs = zip(outputs, references, strict=False)
+            terms = [-_similarity(ours, theirs[rows], images) / len(inner) for ours, theirs in pairs]
+            if labels is not None and LOGITS in layers:
+                # Bounded, so that images already won leave the capacity to the others.
+                terms.append(torch.nn.functional.logsigmoid(log_odds(outputs[-1], labels[rows]) / 4 - 2))
+            elif labels is not None:
+                terms.append(self.logit_weight * negative_logit(outputs[-1], labels[rows]))
             return torch.stack(terms).sum(0)
 
-        return member.differentiate(images, layers, loss)[0]
+        return member.differentiate(images, inner if labels is None else [*inner, LOGITS], loss)[0]

@@ -134,5 +134,5 @@ class Warp:
 def warp_for(images: Tensor, strength: float) -> Warp:
     """A model of photographs knows objects at any scale and angle. One of small images knows few."""
     if min(images.shape[2:]) > 64:
-        return Warp(0.5 * strength, 1.0 * strength, 0.07 * strength, 0.25 * strength, mirror=strength > 0)
+        return Warp(0.5 * strength, 1.0 * strength, 0.07 * strength, 0.2 * strength, mirror=strength > 0)
     return Warp(0.1 * strength, 0.1 * strength, 0.05 * strength, mirror=images.shape[1] > 1 and strength > 0)

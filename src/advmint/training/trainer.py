@@ -21,6 +21,7 @@ from advmint.tensors import differentiable, to_unit
 from advmint.training.objective import Batch, Objective
 
 CHECKPOINT_SECONDS = 10.0
+CHECKPOINT_SPACING = 50  # A checkpoint that is slow to write waits for this many times as long.
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def train(
             spent = Spent(spent.updates + 1, spent.passes + passes, spent.charged + cost, cost)
             if (now := time.monotonic()) > due:
                 save()
-                due = now + max(CHECKPOINT_SECONDS, 50 * (time.monotonic() - now))
+                due = now + max(CHECKPOINT_SECONDS, CHECKPOINT_SPACING * (time.monotonic() - now))
             session.progress(stage, share_done(), 1)
     if not all(weight.isfinite().all() for weight in objective.parameters()):
         raise InputError(
