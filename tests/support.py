@@ -25,7 +25,7 @@ def shapes(count, seed=0, shape=(3, 32, 32)):
     patterns = torch.stack(
         torch.broadcast_tensors(rows[:, None], rows[:, None] * columns * 1.5, columns[None])
     )
-    images = 0.5 + 0.07 * patterns[labels][:, None] + 0.06 * torch.randn(count, *shape, generator=generator)
+    images = 0.5 + 0.04 * patterns[labels][:, None] + 0.04 * torch.randn(count, *shape, generator=generator)
     return (images.clamp(0, 1) * 255).round() / 255, labels
 
 

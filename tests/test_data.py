@@ -71,6 +71,7 @@ def test_the_three_ways_to_resize(tmp_path):
     assert np.array_equal(loaded(tmp_path, (8, 8), resize="pad"), np.pad(PIXELS[0], ((1, 1), (0, 0), (0, 0))))
 
 
+@pytest.mark.filterwarnings("ignore:Image size")
 def test_a_50_megapixel_photograph_is_read_and_a_far_larger_image_refused(tmp_path):
     Image.new("RGB", (8660, 5774), (10, 120, 240)).save(tmp_path / "large.jpg")
     assert np.abs(loaded(tmp_path / "large.jpg").astype(int) - (10, 120, 240)).max() <= 2

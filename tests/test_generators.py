@@ -303,7 +303,9 @@ class IdentityGan:
 def test_the_natural_search_nears_the_boundary_from_above():
     model, point = linear((1, 1, 2)).float(), torch.tensor([[[[0.4, 0.6]]]])
     logits = model(point)[0].detach()
-    distance = float((logits[0] - logits[1]).abs() / (model[1].weight[0] - model[1].weight[1]).norm())
+    distance = float(
+        (logits[0] - logits[1]).abs() / (model[1].weight[0] - model[1].weight[1]).detach().norm()
+    )
     found = latent.NaturalSearch(IdentityGan(), samples=3000)(
         context_for(model, point, logits.argmax()[None])
     )

@@ -212,6 +212,18 @@ def test_an_architecture_with_a_checkpoint_of_its_own_class_count(wrap, tmp_path
     assert model.card.class_names == ("a", "b", "c")
 
 
+def test_an_imagenet_model_gets_its_publishers_preprocessing_and_names(tmp_path, batch):
+    original = timm.create_model("test_resnet").eval()
+    torch.save(original.state_dict(), tmp_path / "w.pt")
+    model, published = load_model("test_resnet", weights=tmp_path / "w.pt"), original.pretrained_cfg
+    resized = nn.functional.interpolate(
+        batch[0], published["input_size"][1:], mode="bilinear", antialias=True
+    )
+    normalise = torchvision.transforms.Normalize(published["mean"], published["std"])
+    torch.testing.assert_close(model(batch[0]), original(normalise(resized)))
+    assert model.class_name(1).startswith("goldfish")
+
+
 def test_a_torchvision_architecture_with_safetensors(tmp_path, batch):
     original = torchvision.models.squeezenet1_1(num_classes=4).eval()
     save_file(original.state_dict(), tmp_path / "w.safetensors")

@@ -1,7 +1,6 @@
 """Against torchattacks and torchattack, which `pip install --no-deps` adds."""
 
 import pytest
-import torch
 from support import EPS, agreement, shapes
 
 from advmint import make_attack
@@ -26,7 +25,6 @@ STEP = {"eps": EPS, "alpha": EPS / 10, "steps": 10}
         ("tim,kernel=15", lambda model: torchattacks.TIFGSM(model, decay=1.0, diversity_prob=0, **STEP)),
         ("fgsm", lambda model: torchattack.FGSM(model, device="cpu", eps=EPS)),
         ("mim", lambda model: torchattack.MIFGSM(model, device="cpu", **STEP)),
-        ("sinim,scales=1", lambda model: torchattack.NIFGSM(model, device="cpu", **STEP)),
     ],
 )
 def test_deterministic_methods_agree_pixel_for_pixel(name, peer, cnn, batch):

@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from advmint.audit import run_audit
     from advmint.compare import run_comparison
     from advmint.data import open_data
+    from advmint.evaluate_files import run_evaluation
     from advmint.evaluation import evaluate
+    from advmint.generate import run_generation
     from advmint.generators import export_generator, load_generator, train_generator
     from advmint.hardening import fit_classifier
-    from advmint.jobs import run_evaluation, run_generation
     from advmint.models import load_model
 
 __version__ = "0.1.0"
@@ -46,8 +47,8 @@ _HOMES = {
     "open_data": "data",
     "run_audit": "audit",
     "run_comparison": "compare",
-    "run_evaluation": "jobs",
-    "run_generation": "jobs",
+    "run_evaluation": "evaluate_files",
+    "run_generation": "generate",
     "train_generator": "generators",
 }
 

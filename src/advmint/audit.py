@@ -35,7 +35,7 @@ from advmint.models.fitting import train_random_classifier
 from advmint.models.model import probe_image
 from advmint.models.sizing import adapted, at_working_size
 from advmint.models.small import RANDOM_CLASSIFIER
-from advmint.options import Size
+from advmint.options import Size, as_list
 from advmint.progress import Progress, log, silent
 from advmint.runs import Location, open_run
 from advmint.tensors import differentiable
@@ -166,7 +166,7 @@ def run_audit(
 
 def _budgets(eps: Eps | Sequence[Eps], norm: str) -> tuple[list[Budget], bool]:
     """In rising order, and whether they are the default sweep."""
-    named = list(eps) if isinstance(eps, list | tuple) else [] if eps is None else [eps]
+    named = as_list(eps)
     make_budget(named[0] if named else None, norm)  # type: ignore[arg-type]
     budgets = {make_budget(radius, norm).in_8_bits() for radius in named or [level / 255 for level in _SWEEP]}  # type: ignore[arg-type]
     return sorted(budgets, key=lambda budget: budget.radius), not named
@@ -176,7 +176,7 @@ def _split(
     images: ImageSet, train_data: Location | ImageSet | None, known: set[str], seed: int
 ) -> tuple[ImageSet, ImageSet]:
     """Images to train the generator on, and images that neither it nor any victim has trained on."""
-    view = images.view or View(images.shape[1:], images.shape[0])
+    view = images.working_view
     seen = images.among(known)
     if seen.all():
         raise InputError("A victim was trained on every one of these images. Audit it on others.")

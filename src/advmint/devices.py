@@ -1,5 +1,10 @@
 """Choosing a device and a precision that the hardware really has."""
 
+import ctypes
+import os
+import platform
+from functools import cache
+
 import torch
 
 from advmint.errors import InputError, first_line, require_choice
@@ -36,4 +41,18 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     low = dtype in (torch.bfloat16, torch.float16)
-    return torch.autocast(device.type, dtype=dtype if low else None, enabled=low)
+    # The cache of cast weights lasts until the outermost autocast ends, and would hide updates to them.
+    return torch.autocast(device.type, dtype=dtype if low else None, enabled=low, cache_enabled=False)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc keep up to 1 GB of freed memory, unless the user has tuned it themselves.
+
+    It otherwise returns each large tensor to the system and faults it in again: a fifth of a pass's time.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 1 << 27)

@@ -13,7 +13,6 @@ from advmint.attacks import make_attack
 from advmint.budget import Budget
 from advmint.data import ImageSet
 from advmint.data.examples import ExampleWriter
-from advmint.data.images import View
 from advmint.data.labels import Labels
 from advmint.errors import first_line
 from advmint.evaluation import distortion, findings
@@ -21,8 +20,9 @@ from advmint.evaluation.assembly import standing
 from advmint.evaluation.findings import Finding
 from advmint.evaluation.scoring import Trial, Victim, batch_size_of, predictions_by, trial_from
 from advmint.generators import Generator
+from advmint.generators.pattern import PHOTOGRAPH
 from advmint.makers import Maker
-from advmint.models import Model
+from advmint.models import Model, TunedModel
 from advmint.training import Session
 from advmint.training.sweep import Columns, sweep
 
@@ -32,7 +32,6 @@ _SHORT: dict[str, dict[str, Any]] = {
     "apgd": {"steps": 10, "rivals": 0},
     "square": {"steps": 200},
 }
-_PROBING_QUERIES = 200
 
 
 @dataclass
@@ -49,6 +48,7 @@ class Gauntlet:
     precision: str
     trials: list[Trial] = field(default_factory=list)
     found: list[Finding] = field(default_factory=list)
+    _tuned: list[TunedModel] = field(default_factory=list)
 
     def examples(self) -> ImageSet:
         """The generator's examples, as they were written."""
@@ -59,6 +59,7 @@ class Gauntlet:
         self, generator: Generator, budgets: Sequence[Budget], steps: int | None, short_sweep: bool
     ) -> None:
         largest, everything = budgets[-1], torch.arange(len(self.data))
+        self._tuned = [victim.tuned for victim in self.victims]
         self._transfer("generator", largest, everything, self._generated(generator, largest), "adversarial")
         if pattern := generator.pattern_alone():
             self._transfer(
@@ -109,6 +110,7 @@ class Gauntlet:
                 batch_size=self.batch_size,
                 **options,
             )
+            self._tuned += attack.prepare(self.data.shape, among=self._tuned)
             targets = self.targets.subset(rows.numpy()) if self.targets else None
             return makers.from_attack(attack, self.data.subset(rows.numpy()), targets, self.victims[0].model)
 
@@ -161,7 +163,7 @@ class Gauntlet:
                     "square",
                     victim,
                     budget,
-                    {"steps": _PROBING_QUERIES},
+                    {"steps": 200 if min(self.data.shape[1:]) > PHOTOGRAPH else 1000},
                     final,
                 )
                 if (standing(victim, self._up_to(budget)) != before).any():
@@ -193,11 +195,12 @@ class Gauntlet:
         )
         if not len(rows):
             return
-        view = self.data.view or View(self.data.shape[1:], self.data.shape[0])
+        view = self.data.working_view
         data = self.data.subset(rows.numpy()).viewed(replace(view, size=victim.model.card.size or view.size))
         attack = make_attack(
             name, victim.model, **vars(budget), seed=self.session.seed, batch_size=self.batch_size, **options
         )
+        self._tuned += attack.prepare(data.shape, among=self._tuned)
         maker = makers.from_attack(attack, data, victim=victim.model)
         # What breaks one victim is tried on those with the same classes, which may have no gradients.
         peers = [

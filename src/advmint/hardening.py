@@ -188,9 +188,7 @@ def _starting_point(
         labels = require_labels(data, "Training")
         published = [load_model(arch, device="cpu")] if "/" in arch else []
         data = at_working_size(data, size, resize, published)
-        return new_classifier(arch, data.shape, labels.classes, labels.names, seed).to(
-            pick_device(device)
-        ), data
+        return new_classifier(arch, data, labels.classes, labels.names, seed).to(pick_device(device)), data
     given = load_model(start, device=device)  # type: ignore[arg-type]
     data = at_working_size(data, size, resize, [given])
     [given] = adapted([given], data)

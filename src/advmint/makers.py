@@ -50,10 +50,11 @@ def from_generator(
     precision: str = "auto",
     budget: Budget | None = None,
 ) -> Maker:
-    """With another `budget` than the generator's own, its perturbation is scaled down, or clipped if it has none."""
+    """A smaller `budget` scales the perturbation down, or clips it if the generator has no budget."""
     generator.require_fit(data.shape)
     limit = budget or generator.budget
-    scale = min(1.0, limit.eps / generator.eps) if generator.eps and limit.eps is not None else 1.0
+    own = generator.budget.in_8_bits().eps
+    scale = min(1.0, limit.eps / own) if own and limit.eps is not None else 1.0
 
     def make(rows: slice, pixels: Tensor) -> tuple[Tensor, Columns]:
         clean = to_unit(pixels.to(generator.device))

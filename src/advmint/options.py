@@ -18,6 +18,11 @@ LARGEST_SIDE = 4096
 _WORDS = {"true": True, "false": False, "none": None}
 
 
+def as_list(given: Any) -> list[Any]:
+    """From none, one or several."""
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
 def split_options(text: str) -> tuple[str, dict[str, str]]:
     """Split only at commas that start a `key=`, so that values may hold commas."""
     name, *pairs = re.split(r",\s*(?=[A-Za-z][\w-]*\s*=)", text.strip())

@@ -26,7 +26,7 @@ def rank() -> int:
 @contextmanager
 def joined() -> Iterator[None]:
     """Join the group that `torchrun` describes in the environment, if it does."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if int(os.environ.get("WORLD_SIZE", "1")) == count():
         yield
         return
     backend = "gloo"

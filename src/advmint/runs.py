@@ -1,6 +1,7 @@
 """An output folder: locked while in use, never mixed with other results, and resumable."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -39,7 +40,7 @@ class Run:
     def reserve(self, size: int) -> None:
         """Say how much disk the results need, and refuse if a fresh run could not fit."""
         free = shutil.disk_usage(self.folder).free
-        log.info(f"The results need up to {size / 1e6:,.0f} MB of disk.")
+        log.info(f"The results need up to {math.ceil(size / 1e6):,} MB of disk.")
         if size > free and not self.work.exists():
             raise InputError(f"{self.folder} has {free / 1e6:,.0f} MB free of {size / 1e6:,.0f} MB needed.")
 

@@ -1,4 +1,4 @@
-"""`make_attack`: checks the input, keeps the tuned surrogates, batches, and holds the result to the budget."""
+"""`make_attack`: checks the input, keeps the tuned surrogates, batches, and applies the budget."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -151,8 +151,10 @@ class Attack:
         warn_of_flat(self.flat, self.name)
         return adversarial
 
-    def prepare(self, shape: Sequence[int], *, watch: bool = False) -> list[TunedModel]:
-        """Build the tuned surrogates, unless those from the last call still match the models' weights."""
+    def prepare(
+        self, shape: Sequence[int], *, watch: bool = False, among: Sequence[TunedModel] = ()
+    ) -> list[TunedModel]:
+        """Build the tuned surrogates, unless the last call's still match, or fitting ones are `among` these."""
         kept = self._surrogates
         if not kept or kept[0].shape != tuple(shape) or (watch and any(one.is_stale() for one in kept)):
             for model in self.models:
@@ -161,8 +163,14 @@ class Attack:
                     model.require_gradients()
             if self.entry is not _ITERATIVE:
                 require_shared_classes(self.models, self.name)
+            ready = {
+                one.model: one
+                for one in among
+                if (one.shape, one.precision) == (tuple(shape), self.precision)
+            }
             self._surrogates = [
-                TunedModel(model, shape, self.precision, self.batch_size) for model in self.models
+                ready.get(model) or TunedModel(model, shape, self.precision, self.batch_size)
+                for model in self.models
             ]
             for surrogate in self._surrogates if watch else ():
                 surrogate.watch()

@@ -1,9 +1,7 @@
 """Progress bars, notices and errors. Users' text is never read as markup."""
 
-import ctypes
 import logging
 import os
-import platform
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -57,22 +55,12 @@ class _Bars:
                 )
 
 
-def keep_freed_memory() -> None:
-    """glibc hands every large tensor back to the system and faults it in again, which costs a fifth of a pass."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 1 << 30)
-        mallopt(mmap_threshold, 1 << 27)
-
-
 @contextmanager
 def command() -> Iterator[Progress]:
     """Run one command's work, and turn what can go wrong into a message and an exit code."""
     bars, handler = _Bars(), _Notices()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    keep_freed_memory()
     try:
         with warnings.catch_warnings(action="ignore"), bars.bars:
             warnings.simplefilter("default", AdvmintWarning)

@@ -38,14 +38,24 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.names)
 
+    @cached_property
+    def working_view(self) -> View:
+        """Until one is chosen, the first image's own shape."""
+        if self.view:
+            return self.view
+        channels, height, width = peek(self.originals[0], self.names[0])
+        return View((height, width), channels)
+
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.view.shape if self.view else peek(self.originals[0], self.names[0])
+        return self.working_view.shape
 
     def viewed(self, view: View) -> "ImageSet":
         viewed = replace(self, view=view)
         # What is known of the originals holds in any view.
-        known = {key: vars(self)[key] for key in ("own_shapes", "original_digests") if key in vars(self)}
+        known: dict[str, Any] = {
+            key: vars(self)[key] for key in ("own_shapes", "original_digests") if key in vars(self)
+        }
         vars(viewed).update(known)
         return viewed
 
@@ -86,8 +96,7 @@ class ImageSet:
         return self.subset([row for row, mark in enumerate(marks) if mark not in scored]), self.subset(rows)
 
     def decode(self, row: int) -> np.ndarray:
-        channels, height, width = self._working_shape
-        return decode(self.originals[row], self.names[row], self.view or View((height, width), channels))
+        return decode(self.originals[row], self.names[row], self.working_view)
 
     def pixels(self, rows: Iterable[int]) -> Tensor:
         return _stack([self.decode(row) for row in rows])
@@ -151,12 +160,8 @@ class ImageSet:
             "data": f"{len(self)} images, {digest(*self.names, *self.original_digests)}",
             "labels": self.labels and self.labels.digest(),
             "shape": self.shape,
-            "resize": self.view.resize if self.view else "squash",
+            "resize": self.working_view.resize,
         }
-
-    @cached_property
-    def _working_shape(self) -> tuple[int, int, int]:
-        return self.shape
 
     @property
     def _is_decoded(self) -> bool:

@@ -1,7 +1,6 @@
 """One image: from any file to 8-bit pixels at the working size, and back to PNG."""
 
 import io
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,9 +55,6 @@ def _opened(original: Path | bytes, name: str) -> Iterator[Image.Image]:
         raise InputError(
             f"{where} is damaged or not a readable image ({first_line(error)}). Replace or remove it."
         ) from error
-
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # The lower limit above applies.
 
 
 def _is_turned(image: Image.Image) -> bool:

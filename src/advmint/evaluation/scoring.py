@@ -14,6 +14,7 @@ from advmint.evaluation import distortion
 from advmint.evaluation.rates import Rate, attack_rates
 from advmint.models import Model, ModelLike, TunedModel, load_model
 from advmint.models.model import probe_image
+from advmint.options import as_list
 from advmint.randomness import seeded
 from advmint.tensors import differentiable, to_unit
 from advmint.training import Session
@@ -28,7 +29,7 @@ def load_victims(victims: Victims, device: Any = None) -> list[Model]:
         loaded = {str(name): load_model(model, device=device) for name, model in victims.items()}
     else:
         loaded = {}
-        for given in dict.fromkeys(victims if isinstance(victims, list | tuple) else [victims]):
+        for given in dict.fromkeys(as_list(victims)):
             model = load_model(given, device=device)
             loaded[f"{model.name} {len(loaded) + 1}" if model.name in loaded else model.name] = model
     if not loaded:

@@ -61,10 +61,11 @@ class PaperGenerator(nn.Module):
             *_normed(nn.ConvTranspose2d(16, 8, 3, 2, bias=False)),
             nn.ConvTranspose2d(8, channels, 6, bias=False),
         ).apply(_initialise)
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[2:]
-        return images + self.layers(_at_least(images, 12))[..., :height, :width].tanh()
+        return images + self.layers(_at_least(images, 16))[..., :height, :width].tanh()
 
 
 def _at_least(images: Tensor, side: int) -> Tensor:
@@ -166,7 +167,7 @@ class _Distillation:
             [answers_of(self.teacher, to_unit(pixels)) for pixels in data.batches(groups)]
         )
         if isinstance(student, str):
-            self.student = new_classifier(student, data.shape, teacher.classes, None, setup.session.seed)
+            self.student = new_classifier(student, data, teacher.classes, None, setup.session.seed)
         else:
             given = load_model(student)
             self.student = Model(copy.deepcopy(given.module), given.card).inspect(data.shape)

@@ -39,6 +39,7 @@ class Redrawer(nn.Module):
             dense = nn.Linear(16 * self.sizes[-1], hidden), nn.ReLU(), nn.Linear(hidden, _CODE)
             self.mapper.extend([nn.Flatten(), *dense, nn.Unflatten(1, (_CODE, 1, 1))])
         self.painter = self.new_painter()
+        self.to(memory_format=torch.channels_last)
 
     def new_painter(self, *, decoder: bool = False) -> nn.Module:
         if self.coded:

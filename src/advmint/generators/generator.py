@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from advmint.attacks.attack import Attack, Entry, checked_mask
 from advmint.budget import Budget
-from advmint.devices import pick_device
+from advmint.devices import keep_freed_memory, pick_device
 from advmint.errors import InputError, first_line, require_counts
 from advmint.files import load_weights, save_weights
 from advmint.generators.advgan import PaperGenerator
@@ -42,6 +42,7 @@ class Generator(nn.Module):
         super().__init__()
         self.network, self.record = network.eval().requires_grad_(False), record
         self.budget = Budget(record["eps"], record["norm"])
+        keep_freed_memory()
         self._models = list(models) if self.searches else []
 
     @property

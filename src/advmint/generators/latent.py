@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -25,10 +26,10 @@ class _Reader(nn.Sequential):
     def __init__(self, shape: Sequence[int], width: float, *outputs: int) -> None:
         sizes = [shape[0], *wgan.widths(width)]
         flat = sizes[-1] * math.prod(wgan.coarse_size(shape[1:]))
-        dense = [nn.Linear(flat, outputs[0])] + (
-            [nn.LeakyReLU(0.2), nn.Linear(*outputs)] if outputs[1:] else []
-        )
-        super().__init__(wgan.down(sizes, wgan.HALVING, lambda: nn.LeakyReLU(0.2)), nn.Flatten(), *dense)
+        dense = [
+            part for pair in pairwise((flat, *outputs)) for part in (nn.Linear(*pair), nn.LeakyReLU(0.2))
+        ]
+        super().__init__(wgan.down(sizes, wgan.HALVING, lambda: nn.LeakyReLU(0.2)), nn.Flatten(), *dense[:-1])
 
     def forward(self, images: Tensor) -> Tensor:
         return super().forward(wgan.padded(images))

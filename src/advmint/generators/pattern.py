@@ -28,6 +28,11 @@ def tiled(tile: Tensor, size: Sequence[int]) -> Tensor:
     return tile.repeat(1, 1, *repeats)[..., : size[0], : size[1]]
 
 
+def _tanh(values: Tensor) -> Tensor:
+    # On a CPU this is several times faster than torch.tanh, which would take a sixth of generation.
+    return (2 * values).sigmoid_().mul(2).sub_(1)
+
+
 class Pattern(nn.Module):
     """One perturbation for every image."""
 
@@ -81,17 +86,18 @@ class ConditionedPattern(nn.Module):
         padded = F.pad(images, spare, mode="replicate") if any(spare) else images
         pattern = tiled(self.pattern.tile, padded.shape[2:])
         with autocast(images.device, self.dtype):
-            features = self.image_stem(padded * 4 - 2) + self.pattern_stem(pattern.tanh())
+            features = self.image_stem(padded * 4 - 2) + self.pattern_stem(_tanh(pattern))
             for block in self.blocks:
                 features = features + block(features)
             correction = F.pixel_shuffle(self.head(features).contiguous(), self.stride)
         field = self._weighted_detail(padded).add_(pattern).add_(correction, alpha=_HEAD_GAIN)
-        return self.budget.fill(images, field[..., :height, :width].tanh())
+        return self.budget.fill(images, _tanh(field[..., :height, :width]))
 
     def _weighted_detail(self, images: Tensor) -> Tensor:
         """The image's own detail at two scales. Training learns to subtract it, which the blocks do poorly."""
         fine_weight, coarse_weight = self.detail * _DETAIL_GAIN
-        fine = F.avg_pool2d(images, self.stride)
+        fine = images.unflatten(2, (-1, self.stride)).mean(3)
+        fine = F.avg_pool2d(fine, (1, self.stride))
         coarse = F.interpolate(F.avg_pool2d(fine, 4, ceil_mode=True), fine.shape[2:], mode="bilinear")
         blurred = F.interpolate(
             -fine_weight * fine - coarse_weight * coarse, images.shape[2:], mode="bilinear"

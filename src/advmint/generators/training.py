@@ -28,7 +28,7 @@ from advmint.models.fitting import train_random_classifier
 from advmint.models.sizing import adapted, at_working_size
 from advmint.models.small import RANDOM_CLASSIFIER
 from advmint.models.tuned import PLAIN
-from advmint.options import Size, check_options, keyword_defaults, parse_named, source_digest
+from advmint.options import Size, as_list, check_options, keyword_defaults, parse_named, source_digest
 from advmint.progress import Progress, log, silent
 from advmint.randomness import derive_seed, seeded
 from advmint.runs import Location, open_run
@@ -151,7 +151,7 @@ def make_plan(
 
 def named_surrogates(given: ModelLike | Sequence[ModelLike] | None, device: Any) -> tuple[list[Model], bool]:
     """The surrogates that can be loaded, and whether a random classifier is to be trained beside them."""
-    listed = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    listed = as_list(given)
     loadable = [model for model in listed if model != RANDOM_CLASSIFIER]
     return load_models(loadable, device), len(loadable) < len(listed)
 
@@ -328,7 +328,7 @@ def carry_out(
         **plan.describe(),
         **vars(budget),
         "shape": list(data.shape),
-        "resize": data.view.resize if data.view else "squash",
+        "resize": data.working_view.resize,
         "target": target,
         "seed": session.seed,
         "passes": spent.passes,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,7 +71,8 @@ class Context:
 
     def __post_init__(self) -> None:
         self.draws = self.draws or self.streams.fork("start")
-        self.pool = self.pool or (lambda: (self.clean, self.classes()))
+        if self.pool is None:
+            self.pool = lambda: (self.clean, self.classes())
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -153,11 +155,11 @@ class Context:
         self,
         images: Tensor,
         layers: Sequence[str],
-        loss: Callable[[list[Tensor], slice], Tensor],
+        loss: Callable[..., Tensor],
         *,
         inner: bool = False,
     ) -> list[Tensor]:
-        """One pass of the first surrogate for a per-image loss on the outputs of `layers`.
+        """One pass of the first surrogate, for `loss(outputs of layers, rows)`, which gives a value per image.
 
         Returns the gradient at the images and, if `inner`, that at the first layer, which `loss` skips.
         """
@@ -166,11 +168,7 @@ class Context:
             leaf = images[rows].detach().requires_grad_()
             outputs = self.surrogates[0].outputs(leaf, layers)
             scored = outputs[1:] if inner else outputs
-            parts.append(
-                _backward(
-                    scored, lambda out, rows=rows: loss(out, rows), [leaf, *outputs[:inner]], self.clean
-                )
-            )  # type: ignore[misc]
+            parts.append(_backward(scored, partial(loss, rows=rows), [leaf, *outputs[:inner]], self.clean))  # type: ignore[misc]
         return (
             list(parts[0]) if len(parts) == 1 else [torch.cat(column) for column in zip(*parts, strict=True)]
         )

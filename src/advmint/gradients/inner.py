@@ -158,7 +158,7 @@ class Disruption:
             if labels is not None and LOGITS in layers:
                 # Bounded, so that images already won leave the capacity to the others.
                 terms.append(torch.nn.functional.logsigmoid(log_odds(outputs[-1], labels[rows]) / 4 - 2))
-            elif labels is not None:
+            if labels is not None and self.logit_weight:
                 terms.append(self.logit_weight * negative_logit(outputs[-1], labels[rows]))
             return torch.stack(terms).sum(0)
 

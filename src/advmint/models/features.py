@@ -87,7 +87,14 @@ class Layers:
 def choose_layers(module: nn.Module, run: Callable[[Tensor], Tensor], image: Tensor) -> Layers:
     trunk = _trunk(module, run, image)
     spatial = [(name, positions) for name, positions in trunk if positions > 1]
-    stage_ends = list({positions: name for name, positions in spatial}.values())
+    # At each resolution, the last of the outermost parts: a later inner one already belongs to the next stage.
+    stage_ends = [
+        min(
+            (name for name, positions in reversed(spatial) if positions == size),
+            key=lambda name: name.count("."),
+        )
+        for size in dict.fromkeys(positions for _, positions in spatial)
+    ]
     blocks = [name for name, positions in spatial if positions == spatial[-1][1]]
     if len(stage_ends) >= 5 or (
         len(stage_ends) >= 3 and len(blocks) < len(spatial) / 2 and image.shape[-1] > 64

@@ -18,6 +18,7 @@ from advmint.models.model import Card, Model
 from advmint.models.small import ARCHITECTURES, RANDOM_CLASSIFIER
 from advmint.options import check_options, parse_named
 from advmint.randomness import Draws, derive_seed, seeded
+from advmint.tensors import to_unit
 from advmint.training import Batch, Objective, Schedule, Session, train
 
 Examples = Callable[[Batch, Tensor], Tensor]
@@ -33,11 +34,13 @@ def require_labels(data: ImageSet, purpose: str) -> Labels:
 
 
 def new_classifier(
-    architecture: str, shape: tuple[int, int, int], classes: int, names: tuple[str, ...] | None, seed: int
+    architecture: str, data: ImageSet, classes: int, names: tuple[str, ...] | None, seed: int
 ) -> Model:
     """One of the paper's networks, an untrained timm architecture, or a hub model with a new head."""
     name, options = parse_named(architecture)
-    card = Card(architecture, size=shape[1:], channels=shape[0], class_names=names)
+    shape, spread = data.shape, to_unit(data.pixels(data.sample_rows(64, 0)))
+    mean, std = (round(float(value), 3) for value in (spread.mean(), spread.std().clamp_min(0.01)))
+    card = Card(architecture, mean=(mean,), std=(std,), size=shape[1:], channels=shape[0], class_names=names)
     with seeded(derive_seed(seed, "classifier")), torch.inference_mode(False):
         if name.lower() in ARCHITECTURES:
             check_options(name, options, {"width": 1.0})
@@ -58,9 +61,7 @@ def new_classifier(
             require_choice("architecture", name, [*ARCHITECTURES, "timm:NAME"])
         options |= {"num_classes": classes, "in_chans": shape[0]} | libraries.size_option(name, shape[1:])
         recipe = {"library": "timm", "architecture": name, "options": options}
-        return Model(libraries.build(recipe), replace(card, mean=(0.5,), std=(0.25,), recipe=recipe)).inspect(
-            shape
-        )
+        return Model(libraries.build(recipe), replace(card, recipe=recipe)).inspect(shape)
 
 
 def _with_new_head(pretrained: Model, card: Card, classes: int) -> Model:
@@ -151,7 +152,7 @@ def train_random_classifier(
     """AWTM's stand-in for a target model, trained under the same random routing that it later runs with."""
     labels = require_labels(data, "The random classifier")
     model = new_classifier(
-        f"{RANDOM_CLASSIFIER},width={width}", data.shape, labels.classes, labels.names, session.seed
+        f"{RANDOM_CLASSIFIER},width={width}", data, labels.classes, labels.names, session.seed
     )
     objective = Classification(
         model.to(device),

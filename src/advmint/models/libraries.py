@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -84,7 +83,15 @@ def _timm_card(name: str, module: Any, published: Any, recipe: dict[str, Any], n
         mean, std = [sum(mean) / len(mean)], [sum(std) / len(std)]
     names = names or (imagenet_classes()[0] if module.num_classes == 1000 else None)
     size = parse_size(recipe["options"].get("img_size") or published["input_size"][1:])
-    return Card(name, tuple(mean), tuple(std), size, channels, names and tuple(names), recipe=recipe)
+    return Card(
+        name,
+        mean=tuple(mean),
+        std=tuple(std),
+        size=size,
+        channels=channels,
+        class_names=names and tuple(names),
+        recipe=recipe,
+    )
 
 
 def _from_transformers(folder: Path, name: str) -> Loaded:
@@ -151,7 +158,9 @@ def size_option(architecture: str, size: Any) -> dict[str, Any]:
     )
 
 
-def from_timm(architecture: str, name: str, weights: dict[str, Tensor] | None, size: Any) -> Loaded:
+def from_timm(
+    architecture: str, name: str, weights: dict[str, Tensor] | None, source: str, size: Any
+) -> Loaded:
     """A timm architecture with the user's weights, or else its published ones."""
     import timm
 
@@ -164,11 +173,11 @@ def from_timm(architecture: str, name: str, weights: dict[str, Tensor] | None, s
             raise InputError(f"timm publishes no weights for {architecture}. Add M,weights=FILE.")
         return from_folder(download(published.hf_hub_id), name)
     recipe = {"library": "timm", "architecture": architecture, "options": size_option(architecture, size)}
-    module = _fitted(recipe, weights, name, getattr(published, "first_conv", None))
+    module = _fitted(recipe, weights, source, getattr(published, "first_conv", None))
     return module, _timm_card(name, module, published.to_dict(), recipe)
 
 
-def from_torchvision(architecture: str, name: str, weights: dict[str, Tensor] | None) -> Loaded:
+def from_torchvision(architecture: str, name: str, weights: dict[str, Tensor] | None, source: str) -> Loaded:
     from torchvision import models
 
     require_choice("torchvision model", architecture, models.list_models(module=models))
@@ -185,13 +194,21 @@ def from_torchvision(architecture: str, name: str, weights: dict[str, Tensor] | 
         auxiliary = any("aux" in key.lower() for key in weights)
         options |= {"aux_logits": auxiliary, "transform_input": True, "init_weights": False}
     recipe = {"library": "torchvision", "architecture": architecture, "options": options}
-    module, steps = _fitted(recipe, weights, name), published.transforms()
+    module, steps = _fitted(recipe, weights, source), published.transforms()
     names = imagenet_classes()[0] if options["num_classes"] == 1000 else None
     size = parse_size(steps.crop_size[0])
-    return module, Card(name, tuple(steps.mean), tuple(steps.std), size, 3, names, recipe=recipe)
+    return module, Card(
+        name,
+        mean=tuple(steps.mean),
+        std=tuple(steps.std),
+        size=size,
+        channels=3,
+        class_names=names,
+        recipe=recipe,
+    )
 
 
-def _fitted(recipe: dict[str, Any], weights: dict[str, Tensor], name: str, stem: Any = None) -> nn.Module:
+def _fitted(recipe: dict[str, Any], weights: dict[str, Tensor], source: str, stem: Any = None) -> nn.Module:
     """Build the architecture with the class and channel counts that the weights have."""
     module = build(recipe)
     own, weights, before = module.state_dict(), aligned(weights, module), dict(recipe["options"])
@@ -202,7 +219,7 @@ def _fitted(recipe: dict[str, Any], weights: dict[str, Tensor], name: str, stem:
         recipe["options"]["in_chans"] = weights[f"{stem}.weight"].shape[1]
     if recipe["options"] != before:
         module = build(recipe)
-    fill(module, weights, name)
+    fill(module, weights, source)
     return module
 
 
@@ -224,12 +241,12 @@ def build(recipe: dict[str, Any]) -> nn.Module:
         or os.sep in architecture
     ):
         raise InputError(f"The recipe of {architecture} asks to load other files, which is not allowed.")
-    create: Callable[..., nn.Module]
-    if library == "torchvision":
-        from torchvision.models import get_model as create
-    else:
-        from timm import create_model as create  # type: ignore[no-redef]
+    import timm
+    import torchvision
+
     try:
-        return create(architecture, **options)
+        return (torchvision.models.get_model if library == "torchvision" else timm.create_model)(
+            architecture, **options
+        )
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{library} cannot build {architecture}: {first_line(error)}") from error

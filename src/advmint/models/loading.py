@@ -20,6 +20,7 @@ from advmint.models.model import Card, Model
 from advmint.models.weights import fill, read_checkpoint
 from advmint.options import (
     Size,
+    as_list,
     function_file,
     load_function,
     parse_size,
@@ -63,7 +64,7 @@ def load_model(
             strict=True,
         )
     )
-    declared = {key: value for key, value in given.items() if value is not None}
+    declared: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     if isinstance(model, Model):
         module, card = model.module, model.card
     elif isinstance(model, nn.Module):
@@ -85,19 +86,19 @@ def load_model(
 
 
 def load_models(models: ModelLike | Sequence[ModelLike] | None, device: Any = None) -> list[Model]:
-    several = models if isinstance(models, list | tuple) else [] if models is None else [models]
-    return [load_model(model, device=device) for model in several]  # type: ignore[arg-type]
+    return [load_model(model, device=device) for model in as_list(models)]
 
 
 def _load(reference: str, name: str, weights_file: str | Path | None, size: Any) -> Loaded:
     if weights_file is not None and (folder := Path(weights_file).expanduser()).is_dir():
         return _from_stored(folder, name, _load(reference, name, None, size)[0])
     weights = None if weights_file is None else read_checkpoint(Path(weights_file).expanduser())
+    source = str(weights_file)
     path, (library, _, architecture) = Path(reference).expanduser(), reference.partition(":")
     if library == "torchvision":
-        return libraries.from_torchvision(architecture, name, weights)
+        return libraries.from_torchvision(architecture, name, weights, source)
     if library == "timm" or (weights and reference.startswith("timm/") and not path.exists()):
-        return libraries.from_timm(reference[len("timm:") :], name, weights, parse_size(size))
+        return libraries.from_timm(reference[len("timm:") :], name, weights, source, parse_size(size))
     if function_file(reference):
         module, card = _from_function(reference, name)
         card = replace(card, code_digest=source_digest(reference).strip(" ()"))
@@ -112,14 +113,14 @@ def _load(reference: str, name: str, weights_file: str | Path | None, size: Any)
     elif "/" in reference:
         module, card = libraries.from_folder(libraries.download(reference), name)
     elif libraries.is_timm_architecture(reference):
-        return libraries.from_timm(reference, name, weights, parse_size(size))
+        return libraries.from_timm(reference, name, weights, source, parse_size(size))
     else:
         raise InputError(
             f"Unknown model {reference!r}. Give a hub id such as timm/resnet18.a1_in1k, torchvision:NAME, "
             "a model folder, file.py:function, or a .pt2 or .onnx file."
         )
     if weights is not None:
-        fill(module, weights, str(weights_file))
+        fill(module, weights, source)
     return module, card
 
 
@@ -150,7 +151,7 @@ def _from_file(path: Path, name: str) -> Loaded:
 
 def _from_stored(folder: Path, name: str, module: nn.Module | None = None) -> Loaded:
     weights, record = load_weights(folder, "classifier")
-    stored = {
+    stored: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in record["card"].items()
     }
     card = Card(**stored, name=name, trained_on=frozenset(record["fingerprints"]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -26,6 +26,7 @@ class Card:
     """What is declared about a model, by its publisher or its user."""
 
     name: str
+    _: KW_ONLY
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     size: Size | None = None
@@ -93,6 +94,7 @@ class Model(nn.Module):
         super().__init__()
         self.module, self.card = module, card
         self.traits: Traits | None = None
+        self._differentiable = False
 
     @property
     def name(self) -> str:
@@ -218,6 +220,8 @@ class Model(nn.Module):
     def gradient_obstacle(self) -> str | None:
         """Why the model cannot be differentiated with respect to its input, or None if it can."""
         assert self.traits, "call inspect() first"
+        if self._differentiable:
+            return None
         try:
             with differentiable(), seeded(0):
                 image = probe_image(self.traits.shape, self).requires_grad_()
@@ -227,6 +231,7 @@ class Model(nn.Module):
                 torch.autograd.grad(logits[0, 0], image)
         except (RuntimeError, TypeError) as error:
             return first_line(error)
+        self._differentiable = True
         return None
 
     def require_gradients(self) -> None:

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from advmint.devices import CPU, autocast, pick_dtype
+from advmint.devices import CPU, autocast, keep_freed_memory, pick_dtype
 from advmint.errors import InputError, first_line, warn
 from advmint.models import rewrites
 from advmint.models.features import LOGITS, Layers, choose_layers, tap
@@ -27,12 +27,13 @@ class TunedModel:
         self, model: Model, shape: Sequence[int], precision: str = "auto", batch_size: int | None = None
     ) -> None:
         self.model, self.shape = model.inspect(shape), tuple(shape)
-        self.device = model.device
+        self.device, self.precision = model.device, precision
         self.dtype = torch.promote_types(model.dtype, torch.float32)
         self.passes, self.path_seed = 0, 0
         self._module, self._compute, self._layout = model.module, model.dtype, torch.contiguous_format
         self._snapshot: list[Tensor] = []
         if precision != PLAIN:
+            keep_freed_memory()
             with differentiable(), seeded(0):
                 self._tune(self._wanted_dtype(precision))
         self.pin_path(0)

@@ -13,6 +13,7 @@ import torch
 
 from advmint import processes
 from advmint.data import ImageSet
+from advmint.devices import keep_freed_memory
 from advmint.errors import InputError, require_counts
 from advmint.files import read_tensors, write_tensors
 from advmint.progress import Progress, silent
@@ -79,6 +80,7 @@ def train(
     """Run `objective` over `data`, from its checkpoint if there is one. `stage` names both."""
     checkpoint = session.work and session.work / f"{stage}.safetensors"
     spent = Spent(0, 0, 0, 0)
+    keep_freed_memory()
     if checkpoint and processes.on_first(checkpoint.exists):
         tensors = processes.on_first(lambda: read_tensors(checkpoint))
         spent = Spent(*tensors["spent"].tolist())
