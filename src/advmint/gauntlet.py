@@ -85,7 +85,7 @@ class Gauntlet:
             self._attack_directly(budget, lengths, final)
 
     def _guarded(self, attack: str, victim: str | None, action: Callable[..., None], *arguments: Any) -> None:
-        """One failed attack must not lose the rest of the audit, but the report must say that it is missing."""
+        """One failed attack must not lose the rest of the audit, but the report must say so."""
         try:
             action(*arguments)
         except (RuntimeError, MemoryError) as error:
@@ -229,7 +229,7 @@ class Gauntlet:
                 )
                 return notes | predictions_by(takers, examples) | baselines
 
-            stage = f"{name}{' (' + str(options['steps']) + ' steps)' if options else ''} on {victim.name} at {budget}"
+            stage = f"{'short ' * bool(options)}{name} on {victim.name} at {budget}"
             columns = sweep(stage, [data], work, self.session, maker.batch_size, writer.wait)
         baseline = {
             key.removeprefix("clean/"): value for key, value in columns.items() if key.startswith("clean/")

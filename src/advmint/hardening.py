@@ -194,7 +194,7 @@ def _starting_point(
     [given] = adapted([given], data)
     if (obstacle := given.gradient_obstacle()) or given.card.name.partition(",")[0].endswith(".pt2"):
         raise InputError(
-            f"{given.name} cannot be trained ({obstacle or 'it is an exported graph'}). Start from its weights."
+            f"{given.name} cannot be trained ({obstacle or 'it is a graph'}). Start from its weights."
         )
     return Model(copy.deepcopy(given.module), given.card).inspect(data.shape), data
 

@@ -154,7 +154,7 @@ class Attack:
     def prepare(
         self, shape: Sequence[int], *, watch: bool = False, among: Sequence[TunedModel] = ()
     ) -> list[TunedModel]:
-        """Build the tuned surrogates, unless the last call's still match, or fitting ones are `among` these."""
+        """Build the tuned surrogates, unless the last call's still fit, or some `among` these do."""
         kept = self._surrogates
         if not kept or kept[0].shape != tuple(shape) or (watch and any(one.is_stale() for one in kept)):
             for model in self.models:

@@ -40,9 +40,8 @@ def show_report(report: Report, folder: Path) -> None:
     show_table(["Victim", *(_TITLES[key] for key in keys)], rows)
     say(f"{content['images']} images, {Budget(content['eps'], content['norm'])}, with 95% intervals.")
     if audit:
-        say(
-            f"{'Fooled' if content['labelled'] else 'Changed'} is by the generator. The verdicts are on {content['sample']} images that met every attack."
-        )
+        rate = "Fooled" if content["labelled"] else "Changed"
+        say(f"{rate} is by the generator. The verdicts are on {content['sample']} that met every attack.")
     for finding in content["findings"]:
         say(f"Warning: {finding['message']} {finding['cause']} {finding['remedy']}")
     say(f"Report: {folder / 'report.html'}")

@@ -48,7 +48,7 @@ def run_comparison(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Table:
-    """Each attack is a name with options, a source of your own, a generator's folder or a folder of examples."""
+    """An attack is a name with options, your own source, or the folder of a generator or of examples."""
     require_counts(repeats=repeats, batch_size=batch_size)
     make_budget(eps, norm, default=None).in_8_bits()
     if not attacks:

@@ -64,7 +64,7 @@ def about_victim(victim: Victim) -> Iterator[Finding]:
         if accuracy.hits <= accuracy.total * (chance + 0.15 * (1 - chance)):
             yield Finding(
                 "near-chance",
-                f"{name} gets only {accuracy.hits} of {accuracy.total} clean images right, which is near chance.",
+                f"{name} gets only {accuracy.hits} of {accuracy.total} clean images right: near chance.",
                 "The label mapping or the normalisation is probably wrong.",
                 "Check the class order (M,classes=…), --label-offset, and M,mean=…,std=….",
                 name,
@@ -98,7 +98,7 @@ def about_attacks(victim: Victim, trials: Sequence[Trial]) -> Iterator[Finding]:
         if checked and len(fooled[trial.attack]) <= rival < len(met[trial.attack]):
             yield Finding(
                 "no-better-than-noise",
-                f"{trial.attack} fools {name} on {len(fooled[trial.attack])} images, and random noise on {rival}.",
+                f"{trial.attack} fools {name} on {len(fooled[trial.attack])} images, and noise on {rival}.",
                 "Either the model is robust at this budget, or the attack's gradients say nothing about it.",
                 "Go by the worst-case verdict, and try a surrogate more like the victim.",
                 name,
@@ -141,17 +141,17 @@ def about_budget(
     if not (over := sum(map(budget.is_exceeded_by, distances.tolist()))):
         return
     reached = Budget(float(distances.max()), budget.norm)
-    message = f"{over} of {len(distances)} examples lie beyond the stated budget of {budget}; the furthest at {reached}."
+    message = f"{over} of {len(distances)} examples exceed the budget of {budget}, and reach {reached}."
     levels = budget.radius * 255
     if (
         budget.norm == "linf"
         and measured["above"].max() <= levels + 1e-3
         and measured["below"].min() >= -levels - 1
     ):
-        cause = "They overshoot by one grey level and only downwards: the tool truncated to 8 bits instead of rounding."
+        cause = "They overshoot by one grey level, and only downwards: the tool truncated to 8 bits."
         yield Finding("truncated", message, cause, "The figures are hardly affected. Round when saving.")
     elif resized and budget.norm == "linf" and measured["mse"].sqrt().median() <= 1.15 * budget.radius:
-        cause = "Most pixels are within it, and the clean images were resized here: the tool probably resized them another way."
+        cause = "Most pixels are within it: the tool probably resized the clean images in another way."
         yield Finding("resized-differently", message, cause, "Give the tool's own clean images with --clean.")
     else:
         cause = "The examples really exceed the budget, or were saved in a lossy format."

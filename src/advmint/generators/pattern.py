@@ -94,7 +94,7 @@ class ConditionedPattern(nn.Module):
         return self.budget.fill(images, _tanh(field[..., :height, :width]))
 
     def _weighted_detail(self, images: Tensor) -> Tensor:
-        """The image's own detail at two scales. Training learns to subtract it, which the blocks do poorly."""
+        """The image's detail at two scales. Training learns to subtract it, which the blocks do poorly."""
         fine_weight, coarse_weight = self.detail * _DETAIL_GAIN
         fine = images.unflatten(2, (-1, self.stride)).mean(3)
         fine = F.avg_pool2d(fine, (1, self.stride))
@@ -204,6 +204,6 @@ class DefaultObjective(UniversalObjective):
 
 
 def network_dtype(precision: str, device: torch.device, size: Sequence[int]) -> torch.dtype:
-    """bf16 for photographs, where it is faster and moves no pixel by a grey level. Never fp16, which underflows."""
+    """bf16 for photographs, where it is faster. Never fp16, whose gradients would underflow."""
     low = precision in ("auto", "bf16") and min(size) > PHOTOGRAPH
     return torch.bfloat16 if low and pick_dtype(precision, device) == torch.bfloat16 else torch.float32

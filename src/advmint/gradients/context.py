@@ -159,7 +159,7 @@ class Context:
         *,
         inner: bool = False,
     ) -> list[Tensor]:
-        """One pass of the first surrogate, for `loss(outputs of layers, rows)`, which gives a value per image.
+        """One pass of the first surrogate. `loss(outputs of layers, rows)` gives a value per image.
 
         Returns the gradient at the images and, if `inner`, that at the first layer, which `loss` skips.
         """

@@ -17,7 +17,7 @@ def require_shared_classes(models: Sequence[Model], purpose: str) -> None:
     for model in models[1:]:
         if not model.shares_classes(models[0]):
             raise InputError(
-                f"{purpose} needs models with the same classes, and {model.name} differs from {models[0].name}."
+                f"{purpose} needs shared classes, and those of {model.name} differ from {models[0].name}."
             )
 
 

@@ -87,7 +87,7 @@ class Layers:
 def choose_layers(module: nn.Module, run: Callable[[Tensor], Tensor], image: Tensor) -> Layers:
     trunk = _trunk(module, run, image)
     spatial = [(name, positions) for name, positions in trunk if positions > 1]
-    # At each resolution, the last of the outermost parts: a later inner one already belongs to the next stage.
+    # At each resolution, the last of the outermost parts. A later, inner one belongs to the next stage.
     stage_ends = [
         min(
             (name for name, positions in reversed(spatial) if positions == size),

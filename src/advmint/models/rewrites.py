@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 def frozen_copy(module: nn.Module) -> nn.Module:
-    """The copy shares weight memory with the original, so rewrites replace tensors and never write to them."""
+    """It shares weight memory with the original, so rewrites replace tensors and never write to them."""
     shared = {
         id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in module.parameters()
     }
