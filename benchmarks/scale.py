@@ -115,7 +115,7 @@ def kills() -> None:
             finished += 1
         shutil.rmtree("whole")
         print(
-            f"{line.split()[0]}: {killed} kills left no damaged file; all {finished} resumed runs equal the unbroken one.",
+            f"{line.split()[0]}: {killed} kills damaged nothing; all {finished} resumed runs are exact.",
             flush=True,
         )
 

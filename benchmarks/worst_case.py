@@ -53,10 +53,8 @@ def main() -> None:
 
     images, labels = to_unit(test.pixels(range(len(test)))), torch.from_numpy(test.labels.values)
     attacked = advmint.make_attack("pgd", hardened, eps=0.3, steps=40, step_size=0.01)(images, labels)
-    print(
-        f"Hardened, {len(test)} test images: {accuracy(hardened, images, labels):.1f}% clean, {accuracy(hardened, attacked, labels):.1f}% under 40-step PGD at 0.3",
-        flush=True,
-    )
+    clean, left = (accuracy(hardened, batch, labels) for batch in (images, attacked))
+    print(f"Hardened, {len(test)} test images: {clean:.1f}% clean, {left:.1f}% under 40-step PGD at 0.3")
 
     rows, chosen = [], test.sample_rows(given.images, 0)
     for name, model, eps in (("PGD-trained", hardened, 76 / 255), ("masked", Rounded(plain), 25 / 255)):

@@ -17,7 +17,7 @@ EPS = 16 / 255
 CLASSES = ("across", "checks", "down")
 
 
-def shapes(count, seed=0, shape=(3, 32, 32)):
+def shapes(count, seed=0, shape=(3, 32, 32), contrast=0.04):
     """Faint stripes and checks under noise, on the 8-bit grid."""
     generator = torch.Generator().manual_seed(seed)
     labels = torch.arange(count) % 3
@@ -25,7 +25,9 @@ def shapes(count, seed=0, shape=(3, 32, 32)):
     patterns = torch.stack(
         torch.broadcast_tensors(rows[:, None], rows[:, None] * columns * 1.5, columns[None])
     )
-    images = 0.5 + 0.04 * patterns[labels][:, None] + 0.04 * torch.randn(count, *shape, generator=generator)
+    images = (
+        0.5 + contrast * patterns[labels][:, None] + 0.04 * torch.randn(count, *shape, generator=generator)
+    )
     return (images.clamp(0, 1) * 255).round() / 255, labels
 
 

@@ -36,8 +36,15 @@ def test_the_command_line_examples(cli):
     Path("names.txt").write_text("\n".join(CLASSES))
     for line in "".join(blocks("docs/audit.md", "sh")).splitlines():
         shorter = " --size 32 --passes 32 --steps 2" if line.startswith("advmint audit") else ""
-        cli(line.removeprefix("advmint ").replace("names.txt", "names.txt,size=32") + shorter + " --sample 2" * ("best.pt" in line))
-    assert all(Path(name).exists() for name in ("run/report.html", "again/report.html", "table/table.tex", "generator.onnx"))
+        cli(
+            line.removeprefix("advmint ").replace("names.txt", "names.txt,size=32")
+            + shorter
+            + " --sample 2" * ("best.pt" in line)
+        )
+    assert all(
+        Path(name).exists()
+        for name in ("run/report.html", "again/report.html", "table/table.tex", "generator.onnx")
+    )
 
 
 def test_the_page_of_methods_names_each_with_its_cost():

@@ -32,7 +32,7 @@ def test_deterministic_methods_agree_pixel_for_pixel(name, peer, cnn, batch):
     assert agreement(ours, peer(cnn)(*batch)) >= 0.99
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("linf", 7 / 255), ("l2", 1.1)])
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 7 / 255), ("l2", 0.7)])
 def test_apgd_is_as_strong_as_torchattacks(norm, eps, cnn):
     images, labels = shapes(90, seed=3)
     theirs = torchattacks.APGD(cnn, norm=norm.capitalize(), eps=eps, steps=30)(images, labels)

@@ -167,8 +167,8 @@ def run_audit(
 def _budgets(eps: Eps | Sequence[Eps], norm: str) -> tuple[list[Budget], bool]:
     """In rising order, and whether they are the default sweep."""
     named = as_list(eps)
-    make_budget(named[0] if named else None, norm)  # type: ignore[arg-type]
-    budgets = {make_budget(radius, norm).in_8_bits() for radius in named or [level / 255 for level in _SWEEP]}  # type: ignore[arg-type]
+    make_budget(named[0] if named else None, norm)
+    budgets = {make_budget(radius, norm).in_8_bits() for radius in named or [level / 255 for level in _SWEEP]}
     return sorted(budgets, key=lambda budget: budget.radius), not named
 
 

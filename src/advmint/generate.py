@@ -68,7 +68,7 @@ def run_generation(
     settings: dict[str, Any] = {"command": "generate", "seed": seed, "target": target, "steps": steps}
     settings |= {"precision": precision, "limit": limit}
     if isinstance(generator, str | Path):
-        inputs.append(Path(generator))
+        inputs += [Path(generator, "generator.json"), Path(generator, "generator")]
         generator = load_generator(generator, device=device)
 
     if generator is None:

@@ -1,5 +1,6 @@
 """Several processes under `torchrun`. With one process, everything here does nothing."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -29,6 +30,9 @@ def joined() -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", "1")) == count():
         yield
         return
+    # This module binds the default group when first imported. Imported later, as optimisers do, it would
+    # keep the group's threads alive into interpreter shutdown, where they abort the process.
+    importlib.import_module("torch.distributed.nn")
     backend = "gloo"
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advmint.budget import Budget
+from advmint.errors import warn
 from advmint.generators import wgan
 from advmint.generators.setup import GeneratorObjective, Setup
 from advmint.gradients.context import Context, input_gradient
@@ -108,22 +109,20 @@ class NaturalSearch:
 
     @torch.no_grad()
     def __call__(self, context: Context) -> Tensor:
-        codes, context.state["rebuilt_wins"] = self.gan.inverter(context.clean.float()), 0
-        context.classes()
-        return self.gan.paint(
-            torch.stack([self.nearest(code, context, row) for row, code in enumerate(codes)])
-        )
+        codes = self.gan.inverter(context.clean.float()).clone()
+        if (won := context.is_success(context.logits(self.gan.paint(codes)))).any():
+            warn(
+                f"For {int(won.sum())} of {len(won)} images the GAN's plain reconstruction already succeeds."
+            )
+        for row in (~won).nonzero()[:, 0].tolist():
+            codes[row] = self._nearest(codes[row], context.take(slice(row, row + 1)))
+        return self.gan.paint(codes)
 
-    def nearest(self, code: Tensor, whole: Context, row: int) -> Tensor:
-        context = whole.take(slice(row, row + 1))
-
+    def _nearest(self, code: Tensor, context: Context) -> Tensor:
         def hits(codes: Tensor) -> Tensor:
             logits = [context.logits(self.gan.paint(part)) for part in codes.split(context.batch_size)]
             return context.is_success(torch.cat(logits))
 
-        if hits(code[None]):
-            whole.state["rebuilt_wins"] += 1
-            return code
         best, distance, low, high, stalled = code, math.inf, 0.0, self.radius, 0
         for _ in range(self.steps):
             lengths = context.draws.uniform(self.samples, low=low, high=high)[0].float()

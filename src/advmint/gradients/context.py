@@ -168,7 +168,7 @@ class Context:
             leaf = images[rows].detach().requires_grad_()
             outputs = self.surrogates[0].outputs(leaf, layers)
             scored = outputs[1:] if inner else outputs
-            parts.append(_backward(scored, partial(loss, rows=rows), [leaf, *outputs[:inner]], self.clean))  # type: ignore[misc]
+            parts.append(_backward(scored, partial(loss, rows=rows), [leaf, *outputs[:inner]], self.clean))
         return (
             list(parts[0]) if len(parts) == 1 else [torch.cat(column) for column in zip(*parts, strict=True)]
         )

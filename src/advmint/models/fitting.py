@@ -115,7 +115,7 @@ class Classification(Objective):
         self.layout = torch.channels_last if model.card.recipe else torch.contiguous_format
         dtype = pick_dtype(precision, model.device)
         self.dtype = torch.float32 if dtype == torch.float16 else dtype  # fp16 would need loss scaling.
-        model.module.requires_grad_(True).to(memory_format=self.layout)  # type: ignore[call-overload]
+        model.module.requires_grad_(True).to(memory_format=self.layout)
         self.optimisers["model"] = torch.optim.AdamW(model.parameters(), weight_decay=0.02, fused=True)
 
     def step(self, batch: Batch) -> None:

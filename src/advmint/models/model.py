@@ -181,8 +181,11 @@ class Model(nn.Module):
             probabilities = card.returns == "probabilities"
             if card.returns == "auto" and not squashed and look_like_probabilities(scores):
                 # Inputs far outside [0, 1] drive a logit out of that range, and a probability not.
-                extremes = [self._first_call(image * scale)[0] for scale in (-1e3, -30, -1, 30, 1e3)]
-                probabilities = look_like_probabilities(torch.cat(extremes).nan_to_num(0.5))
+                extremes = torch.cat(
+                    [self._first_call(image * scale)[0] for scale in (0, -1e3, -30, 30, 1e3)]
+                )
+                usable = extremes.isfinite().all(1) & extremes.any(1)
+                probabilities = look_like_probabilities(extremes[usable])
         if not scores.isfinite().all() and logits is None:
             raise InputError(f"{self.name} returns NaN or infinity. Check its weights and its std.")
         self.traits = Traits(tuple(shape), self._count_classes(scores.shape[1]), squashed, probabilities)
