@@ -91,9 +91,9 @@ def test_a_few_unlabelled_images_are_scored_whole_over_the_default_sweep(cli):
 
 
 def test_hardening_shows_and_a_later_audit_scores_no_trained_on_image(cli):
-    for index, (image, label) in enumerate(zip(*shapes(150, seed=2), strict=True)):
+    for index, (image, label) in enumerate(zip(*shapes(150, seed=2, contrast=0.15), strict=True)):
         save_image(Path(f"more/{CLASSES[label]}/{index}.png"), image)
-    cli(f"fit more --from {FIRST} --defence pgd --steps 3 --eps 6/255 --epochs 25 --rate 0.003 --out hard")
+    cli(f"fit more --from {FIRST} --defence pgd --steps 3 --eps 16/255 --epochs 25 --rate 0.003 --out hard")
     record = json.loads(Path("hard/classifier.json").read_text())
     assert record["after"]["apgd_accuracy"]["rate"] > record["before"]["apgd_accuracy"]["rate"] + 0.2
     assert "your own code" in cli("audit more --victim hard --out run", 2)

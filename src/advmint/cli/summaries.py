@@ -14,10 +14,10 @@ _TITLES = {
     "misclassified": "Misclassified",
     "changed": "Changed",
     "hit_target": "Hit target",
-    "transfer_accuracy": "Left: transfer",
-    "worst_accuracy": "Left: worst",
-    "transfer_unchanged": "Unchanged: transfer",
-    "worst_unchanged": "Unchanged: worst",
+    "transfer_accuracy": "Left under\ntransfer",
+    "worst_accuracy": "Left in the\nworst case",
+    "transfer_unchanged": "Unchanged under\ntransfer",
+    "worst_unchanged": "Unchanged in the\nworst case",
 }
 
 
@@ -25,7 +25,7 @@ def _counted(count: dict[str, Any] | None) -> str:
     if not count or not count["interval"]:
         return "–"
     low, high = count["interval"]
-    return f"{percent(count['rate'])} {count['count']}/{count['total']}\n{low * 100:.0f}–{high * 100:.0f}%"
+    return f"{percent(count['rate'])}\n{count['count']}/{count['total']}\n{low * 100:.0f}–{high * 100:.0f}%"
 
 
 def show_report(report: Report, folder: Path) -> None:
@@ -38,7 +38,7 @@ def show_report(report: Report, folder: Path) -> None:
         for name, entry in victims.items()
     ]
     show_table(["Victim", *(_TITLES[key] for key in keys)], rows)
-    say(f"{content['images']} images, {Budget(content['eps'], content['norm'])}, with 95% intervals.")
+    say(f"{content['images']} images, {Budget(content['eps'], content['norm'])}, with counts and 95% intervals.")
     if audit:
         rate = "Fooled" if content["labelled"] else "Changed"
         say(f"{rate} is by the generator. The verdicts are on {content['sample']} that met every attack.")

@@ -104,7 +104,6 @@ def show_table(head: Sequence[str], rows: Sequence[Sequence[Any]], title: str | 
         title_justify="left",
         pad_edge=False,
     )
-    table.columns[0].min_width = min(24, max(len(str(row[0])) for row in rows))
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
     out.print(table)
