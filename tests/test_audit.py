@@ -91,15 +91,18 @@ def test_a_few_unlabelled_images_are_scored_whole_over_the_default_sweep(cli):
 
 
 def test_hardening_shows_and_a_later_audit_scores_no_trained_on_image(cli):
-    for index, (image, label) in enumerate(zip(*shapes(150, seed=2, contrast=0.15), strict=True)):
+    for index, (image, label) in enumerate(zip(*shapes(150, seed=2), strict=True)):
+        image[label] += 0.25  # A robust cue, which the model has not learnt to use.
         save_image(Path(f"more/{CLASSES[label]}/{index}.png"), image)
-    cli(f"fit more --from {FIRST} --defence pgd --steps 3 --eps 16/255 --epochs 25 --rate 0.003 --out hard")
+    cli(f"fit more --from {FIRST} --defence pgd --steps 3 --eps 16/255 --epochs 25 --rate 0.01 --out hard")
     record = json.loads(Path("hard/classifier.json").read_text())
     assert record["after"]["apgd_accuracy"]["rate"] > record["before"]["apgd_accuracy"]["rate"] + 0.2
-    assert "your own code" in cli("audit more --victim hard --out run", 2)
-    shown = cli(
-        f"audit more --victim {FIRST},weights=hard --passes 64 --steps 2 --eps 8/255 --sample 3 --out run"
+    images = torch.rand(1, 3, 40, 36)
+    torch.testing.assert_close(
+        *(advmint.load_model(name)(images) for name in ("hard", f"{FIRST},weights=hard"))
     )
+    cli("fit more --from hard --epochs 1 --sample 1 --out harder")
+    shown = cli("audit more --victim harder --passes 64 --steps 2 --eps 8/255 --sample 3 --out run")
     assert (
         "random classifier" in shown
         and report_in("run")["images"] == 30

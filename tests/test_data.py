@@ -141,7 +141,7 @@ EXPECTED = {"a.png": 2, "b b.png": 0, "çé.png": 1}
             "My labels, 2027\n\n,id,path,label,notes\n0,7,C:\\d\\images\\a.png,2.0,\n1,8,./b b.png,0.0,ok\n2,9,c\u0327e\u0301.png,1.0,\n\nTotal,3\n",
             "utf-8",
         ),
-        ("a,2\nb b,0\nçé,1\n", "utf-8"),
+        ("a,2.000e+00\nb\u00a0b,0.000e+00\nçé,1.000e+00\n", "utf-8"),
         ('Bild,Klasse\n"a.png","sea lion"\nb b.png,cat\nçé.png,dog\na.png,sea lion\n', "utf-8"),
     ],
 )
@@ -166,6 +166,7 @@ def test_a_workbook_of_labels(folder):
         ("a.png,2\nb b.png,\nçé.png,1", "line 3: b b.png has no label"),
         ("a.png,2\nb b.png,0\nçé.png,1\na.png,1", "line 5: a.png is labelled both"),
         ("a.png,cat, big\nb b.png,cat\nçé.png,dog", "line 2 has more cells"),
+        ("a.png,2\nb b.png,#N/A\nçé.png,1", "line 3: the label '#N/A' is not a class index"),
         ("a.png,cow\nb b.png,cat\nçé.png,dog", "'cow' are not classes"),
         ("a.png,3\nb b.png,1\nçé.png,2", "1 to 3.*3 classes.*--label-offset 1"),
     ],

@@ -192,10 +192,8 @@ def _starting_point(
     given = load_model(start, device=device)  # type: ignore[arg-type]
     data = at_working_size(data, size, resize, [given])
     [given] = adapted([given], data)
-    if (obstacle := given.gradient_obstacle()) or given.card.name.partition(",")[0].endswith(".pt2"):
-        raise InputError(
-            f"{given.name} cannot be trained ({obstacle or 'it is a graph'}). Start from its weights."
-        )
+    if obstacle := given.gradient_obstacle():
+        raise InputError(f"{given.name} cannot be trained ({obstacle}). Start from its weights.")
     return Model(copy.deepcopy(given.module), given.card).inspect(data.shape), data
 
 

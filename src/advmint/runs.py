@@ -22,6 +22,7 @@ _MANIFEST, _LOCK, _WORK = "run.json", ".lock", ".work"
 _PRODUCTS = (
     *("adversarial", "clean", "examples", "generator", "cells", _WORK),
     *("generator.json", "generator.safetensors", "classifier.json", "classifier.safetensors"),
+    "classifier.pt2",
     *("report.json", "report.html", "images.csv", "table.csv", "table.md", "table.tex"),
 )
 

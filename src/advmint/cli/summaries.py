@@ -38,7 +38,8 @@ def show_report(report: Report, folder: Path) -> None:
         for name, entry in victims.items()
     ]
     show_table(["Victim", *(_TITLES[key] for key in keys)], rows)
-    say(f"{content['images']} images, {Budget(content['eps'], content['norm'])}, with counts and 95% intervals.")
+    budget = Budget(content["eps"], content["norm"])
+    say(f"{content['images']} images, {budget}. Each rate has its count and its 95% interval.")
     if audit:
         rate = "Fooled" if content["labelled"] else "Changed"
         say(f"{rate} is by the generator. The verdicts are on {content['sample']} that met every attack.")
@@ -53,5 +54,4 @@ def show_fit(record: dict[str, Any], folder: Path) -> None:
     show_table(
         ["Held-out images", "Clean accuracy", f"Under apgd, {Budget(record['eps'], record['norm'])}"], rows
     )
-    own_code = record["from"]["code_digest"] and record["from"]["name"].partition(",")[0]
-    say(f"Saved. Name the model as {f'{own_code},weights=' if own_code else ''}{folder}")
+    say(f"Saved in {folder}, which now works as a model.")

@@ -18,6 +18,12 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0] if Path(name).suffix.lower() in SUFFIXES else name
 
 
+def _bare(name: str) -> str:
+    """Without folder or suffix; and, for an index, without its padding."""
+    stem = _stem(name).rpartition("/")[2]
+    return stem.lstrip("0") if stem.isdigit() else stem
+
+
 def output_names(names: Sequence[str]) -> list[str]:
     """Each suffix becomes .png. Where names would then collide, on any file system, .png is appended."""
     outputs = [f"{_stem(name)}.png" for name in names]
@@ -78,8 +84,8 @@ def pair_up(data: ImageSet, examples: ImageSet) -> list[int | None]:
         (data.names, examples.names),
         ([_stem(name) for name in data.names], [_stem(name) for name in examples.names]),
         (
-            [Path(_stem(name)).name for name in data.names],
-            [Path(_stem(name)).name for name in examples.names],
+            [_bare(name) for name in data.names],
+            [_bare(name) for name in examples.names],
         ),
     )
     for ours, theirs in spellings:

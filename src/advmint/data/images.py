@@ -81,7 +81,7 @@ def decode(original: Original, name: str, view: View) -> np.ndarray:
         return _fit(Image.fromarray(original[..., 0] if original.shape[2] == 1 else original), view)
     with _opened(original, name) as image:
         # JPEG can skip detail while decoding. Keeping four times the working size hides the shortcut.
-        side = 4 * max(view.size)
+        side = max(1024, 4 * max(view.size))
         image.draft(None, (side, side))
         ImageOps.exif_transpose(image, in_place=True)
         return _fit(_opaque_8_bit(image), view)

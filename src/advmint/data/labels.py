@@ -13,6 +13,14 @@ from advmint.errors import InputError, a_few
 from advmint.files import digest
 
 
+def as_index(text: str) -> int | None:
+    """Spreadsheets, data frames and numpy.savetxt write the index 3 as 3,00 or 3.0 or 3.0e+00."""
+    if not re.fullmatch(r"[+-]?\d{1,9}(,0{1,2}|(\.\d*)?([eE][+-]0?\d)?)", text):
+        return None
+    number = float(text.replace(",", "."))
+    return int(number) if number.is_integer() else None
+
+
 @dataclass(frozen=True, eq=False)
 class Labels:
     values: np.ndarray
@@ -25,11 +33,10 @@ class Labels:
 
     @classmethod
     def from_text(cls, texts: Sequence[str], *, ordered: bool = False) -> "Labels":
-        # Spreadsheets and data frames write the index 3 as 3.0 or 3,00.
-        numbers = [re.fullmatch(r"([+-]?\d{1,9})(?:[.,]0{1,2}|\.0*)?", text) for text in texts]
-        if all(numbers):
-            return cls(np.array([int(number[1]) for number in numbers if number]))
-        names, values = np.unique(np.array(texts), return_inverse=True)
+        if None not in (indices := [as_index(text) for text in texts]):
+            return cls(np.array(indices))
+        composed = [unicodedata.normalize("NFC", text) for text in texts]
+        names, values = np.unique(np.array(composed), return_inverse=True)
         return cls(values, tuple(names.tolist()), ordered)
 
     def subset(self, rows: np.ndarray) -> "Labels":

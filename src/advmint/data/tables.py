@@ -13,7 +13,7 @@ from pathlib import Path
 import charset_normalizer
 
 from advmint.data.images import SUFFIXES
-from advmint.data.labels import Labels
+from advmint.data.labels import Labels, as_index
 from advmint.errors import InputError, a_few, first_line, import_extra
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
@@ -26,6 +26,7 @@ _LABEL = (
     "synset labelname classname class category"
 )
 _TARGET = "targetclass targetedlabel targetlabel target"
+_NO_INDEX = re.compile(r"nan?|n/a|null|none|[+-]?inf(inity)?|#.*|[\W\d]+", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
 
@@ -143,7 +144,7 @@ def _match_rows(
     path: Path, rows: list[Row], columns: _Columns, finder: "_Finder"
 ) -> dict[int, tuple[str, str]]:
     listed: dict[int, tuple[str, str]] = {}
-    absent = []
+    absent, misfits = [], {}
     for line, cells in rows:
         if [_heading(cell) for cell in cells] == columns.headings:
             continue
@@ -164,10 +165,20 @@ def _match_rows(
             raise InputError(f"{where} has more cells than the header. Quote labels that hold a separator.")
         if not label:
             raise InputError(f"{where}: {file} has no label.")
+        if as_index(label) is None:
+            misfits[label] = where
         if listed.setdefault(matches[0], (label, target))[0] != label:
             raise InputError(f"{where}: {file} is labelled both {listed[matches[0]][0]!r} and {label!r}.")
     if absent:
         raise InputError(f"{path} lists {len(absent)} images that are not there: {a_few(absent)}.")
+    # Among indices, a gap or a slip must not turn every label into a class name.
+    if (
+        misfits
+        and all(map(_NO_INDEX.fullmatch, misfits))
+        and any(label not in misfits for label, _ in listed.values())
+    ):
+        label, where = next(iter(misfits.items()))
+        raise InputError(f"{where}: the label {label!r} is not a class index, as the others are.")
     return listed
 
 
@@ -183,7 +194,7 @@ class _Finder:
     @staticmethod
     def _spellings(name: str) -> list[str]:
         exact = unicodedata.normalize("NFC", name).replace("\\", "/")
-        folded = exact.casefold()
+        folded = unicodedata.normalize("NFKC", exact).casefold()
         base, dot, suffix = folded.rpartition(".")
         stem = base if dot + suffix in SUFFIXES else folded
         last = stem.rpartition("/")[2]

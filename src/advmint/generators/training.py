@@ -103,7 +103,11 @@ class Plan:
             small = replace(
                 small, passes=min(small.passes or 0, max(self.method.schedule.passes or 0, 20 * len(data)))
             )
-        return (small or self.method.schedule).unless(**self.lengths)
+        schedule = (small or self.method.schedule).unless(**self.lengths)
+        if self.source and schedule.passes and self.lengths["batch_size"] is None:
+            # A source can take tens of passes an image, and a tiny budget must still buy some updates.
+            return replace(schedule, batch_size=max(1, min(schedule.batch_size, schedule.passes // 100)))
+        return schedule
 
     def describe(self) -> dict[str, Any]:
         options = {

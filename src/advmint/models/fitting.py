@@ -114,7 +114,9 @@ class Classification(Objective):
         )
         self.layout = torch.channels_last if model.card.recipe else torch.contiguous_format
         dtype = pick_dtype(precision, model.device)
-        self.dtype = torch.float32 if dtype == torch.float16 else dtype  # fp16 would need loss scaling.
+        # fp16 would need loss scaling, and a network that we did not build may not expect bf16.
+        exact = dtype == torch.float16 or (precision == "auto" and not model.card.recipe)
+        self.dtype = torch.float32 if exact else dtype
         model.module.requires_grad_(True).to(memory_format=self.layout)
         self.optimisers["model"] = torch.optim.AdamW(model.parameters(), weight_decay=0.02, fused=True)
 

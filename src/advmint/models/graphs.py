@@ -1,7 +1,9 @@
 """Models saved as a graph: ONNX and torch.export files."""
 
+import io
 import json
 import logging
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advmint.errors import InputError, first_line, import_extra
-from advmint.files import digest, file_digest
-from advmint.models.model import Card
+from advmint.errors import InputError, first_line, import_extra, warn
+from advmint.files import digest, file_digest, write_file
+from advmint.models.model import Card, Model
+from advmint.models.rewrites import frozen_copy
 
 _ONNX_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 
@@ -61,7 +64,7 @@ class _Exported(_Graph):
         self.program = program
 
     def call(self, images: Tensor) -> Any:
-        return self.program(images)
+        return self.program(images.contiguous())
 
     def train(self, mode: bool = True) -> "_Exported":
         return self  # An exported program has its mode built in, and refuses to be asked.
@@ -133,3 +136,23 @@ def from_exported(path: Path, name: str) -> tuple[nn.Module, Card]:
         raise
     except Exception as error:
         raise InputError(f"{path} is damaged or not an exported image model: {first_line(error)}") from error
+
+
+def save_exported(model: Model, path: Path) -> bool:
+    """Store the model's module as a graph, for any batch size and, if it allows, any image size."""
+    assert model.traits
+    module = frozen_copy(model.module).cpu().to(memory_format=torch.contiguous_format)
+    example = model.prepared(torch.zeros(3, *model.traits.shape, dtype=model.dtype))
+    free = dict.fromkeys((0,) if model.card.size else (0, 2, 3), torch.export.Dim.AUTO)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.export.export(module, (example,), dynamic_shapes=(free,))
+            torch.export.save(program, content := io.BytesIO())
+    except Exception as error:
+        warn(
+            f"{model.name} cannot be stored without its code ({first_line(error)}). "
+            f"Name the result as file.py:function,weights={path.parent}."
+        )
+        return False
+    write_file(path, content.getvalue())
+    return True

@@ -19,6 +19,7 @@ from advmint.options import parse_size
 
 Loaded = tuple[nn.Module, Card]
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_PROCESSOR = "preprocessor_config.json"
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
@@ -26,12 +27,14 @@ def download(hub_id: str) -> Path:
     """The model's folder in the Hugging Face cache. A cached model needs no network."""
     import huggingface_hub as hub
 
-    for weights in _WEIGHT_FILES:
-        if not re.fullmatch(r"[\w.-]+/[\w.-]+", hub_id, re.ASCII) or "--" in hub_id or ".." in hub_id:
-            raise InputError(f"{hub_id} is neither a file, a folder nor a hub id.")
-        cached = [hub.try_to_load_from_cache(hub_id, name) for name in ("config.json", weights)]
-        if all(isinstance(path, str) for path in cached):
-            return Path(cached[0]).parent
+    if not re.fullmatch(r"\w[\w.-]*/\w([\w.-]*\w)?", hub_id, re.ASCII) or "--" in hub_id or ".." in hub_id:
+        raise InputError(f"{hub_id} is neither a file, a folder nor a hub id.")
+    if isinstance(config := hub.try_to_load_from_cache(hub_id, "config.json"), str):
+        folder = Path(config).parent
+        # Another program may have cached a transformers model without its preprocessing.
+        described = (folder / _PROCESSOR).exists() or "architecture" in read_json(Path(config))
+        if described and any((folder / name).exists() for name in _WEIGHT_FILES):
+            return folder
     try:
         folder = Path(hub.snapshot_download(hub_id, allow_patterns=["*.json", "model*.safetensors"]))
         if not any((folder / name).exists() for name in _WEIGHT_FILES):
@@ -109,11 +112,13 @@ def _from_transformers(folder: Path, name: str) -> Loaded:
         raise InputError(
             f"{name} is not a trained classifier: it lacks {a_few(sorted(info['missing_keys']), 3)}."
         )
-    config, processor = module.config, folder / "preprocessor_config.json"
+    config, processor = module.config, folder / _PROCESSOR
     names = tuple(config.id2label[index] for index in range(config.num_labels))
     recipe = {"library": "transformers", "config": json.loads(config.to_json_string(use_diff=False))}
     recipe["config"].pop("_name_or_path", None)
-    card = Card(name, channels=getattr(config, "num_channels", 3), recipe=recipe)
+    card = Card(
+        name, channels=getattr(config, "num_channels", 3), recipe=recipe, undescribed=not processor.exists()
+    )
     if not names[0].startswith("LABEL_") and len(names) > 1:
         card = replace(card, class_names=names)
     return module, _with_processor(card, read_json(processor)) if processor.exists() else card

@@ -34,6 +34,7 @@ ModelLike = str | Path | nn.Module
 Numbers = float | Sequence[float] | torch.Tensor | str
 _DECLARED = ("weights", "mean", "std", "size", "channels", "bgr", "classes", "output", "returns", "offset")
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
+_GRAPH = "classifier.pt2"
 _NAMED = {"imagenet": {"mean": "0.485,0.456,0.406", "std": "0.229,0.224,0.225"}}
 
 
@@ -82,6 +83,8 @@ def load_model(
         raise InputError(f"A model is a name, a path or an nn.Module, not {type(model).__name__}.")
     if "weights" in declared:
         raise InputError("weights= would change your module. Load them into it yourself, or name the model.")
+    if card.undescribed and not (card.mean or "mean" in declared):
+        raise InputError(f"{card.name} has no preprocessor_config.json. Declare M,mean=…,std=…,size=….")
     return model if isinstance(model, Model) and not declared else Model(module, _amended(card, declared))
 
 
@@ -157,6 +160,8 @@ def _from_stored(folder: Path, name: str, module: nn.Module | None = None) -> Lo
     card = Card(**stored, name=name, trained_on=frozenset(record["fingerprints"]))
     if module is None and card.recipe is not None:
         module = libraries.build(card.recipe)
+    if module is None and record.get("graph"):
+        return graphs.from_exported(folder / _GRAPH, name)[0], card
     if module is None:
         raise InputError(
             f"The classifier in {folder} is built by your own code, which advmint never runs unasked. "
@@ -167,9 +172,11 @@ def _from_stored(folder: Path, name: str, module: nn.Module | None = None) -> Lo
 
 
 def save_classifier(model: Model, folder: Path, record: Mapping[str, Any]) -> None:
-    left_out = ("name", "trained_on", "file_digest", "code_digest", "converts_channels")
+    left_out = ("name", "trained_on", "file_digest", "code_digest", "converts_channels", "undescribed")
     card = {key: value for key, value in asdict(model.card).items() if key not in left_out}
-    whole = {**record, "card": card, "fingerprints": sorted(model.card.trained_on)}
+    # A model that only the user's code can build is also stored as a graph, which loads without that code.
+    graph = model.card.recipe is None and graphs.save_exported(model, folder / _GRAPH)
+    whole = {**record, "graph": graph, "card": card, "fingerprints": sorted(model.card.trained_on)}
     save_weights(folder, "classifier", model.module.state_dict(), whole)
 
 
@@ -217,6 +224,8 @@ def _class_names(given: Sequence[str] | str | Path) -> tuple[str, ...]:
         return tuple(name.strip() for name in given.split(","))
     path = Path(given).expanduser()
     text = read_text(path)
+    if not text.strip():
+        raise InputError(f"{path} is empty. It should list the class names, one on each line.")
     if path.suffix.lower() != ".json":
         return tuple(line.strip() for line in text.splitlines() if line.strip())
     try:

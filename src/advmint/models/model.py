@@ -42,6 +42,8 @@ class Card:
     file_digest: str = ""
     code_digest: str | None = None
     converts_channels: bool = False
+    undescribed: bool = False
+    """Its publisher's preprocessing is missing, so the user must declare it."""
 
 
 @dataclass(frozen=True)
