@@ -14,6 +14,8 @@ from advmint.errors import require_choice
 from advmint.generators import wgan
 from advmint.generators.advgan import hinge_slope
 from advmint.generators.setup import GeneratorObjective, Setup
+from advmint.gradients.context import Context
+from advmint.gradients.losses import margin
 from advmint.models.fitting import require_labels, train_random_classifier
 from advmint.models.small import scaled
 from advmint.tensors import l2_norm, to_unit
@@ -24,6 +26,7 @@ MNIST = (1, 28, 28)
 _MNIST_DOWN = [(5, 2, 2), (3, 2, 1), (3, 2, 1)]
 _MNIST_UP = [(4, 1, 0), (3, 2, 1), (3, 2, 1), (4, 2, 0)]
 _CODE = 100
+_STEERED_ALPHA = (1e-4, 10.0)
 
 
 class Redrawer(nn.Module):
@@ -63,11 +66,21 @@ def cropped(painted: Tensor, like: Tensor) -> Tensor:
 
 
 class AwtmObjective(GeneratorObjective):
+    """Unless `alpha` is given, it is steered so that the distortion settles at `rms`.
+
+    The α that gives the paper's distortion depends on the data and the length of training, and one too
+    large turns each image into another class.
+    """
+
+    alpha: Tensor
+
     def __init__(
         self,
         setup: Setup,
         alpha: float | None = None,
         beta: float = 1.0,
+        rms: float | None = None,
+        confidence: float | None = None,
         mapper: bool = True,
         width: float = 1.0,
         critic_norm: str = "batch",
@@ -88,7 +101,9 @@ class AwtmObjective(GeneratorObjective):
             setup = replace(setup, models=[classifier], columns=columns)
         super().__init__(setup)
         self.network = self.redrawer = Redrawer(setup.budget, setup.data.shape, width)
-        self.alpha = alpha if alpha is not None else 10.0 if setup.data.shape[0] == 1 else 0.1
+        self.register_buffer("alpha", torch.tensor(_STEERED_ALPHA[0] if alpha is None else float(alpha)))
+        self.rms = None if alpha is not None else rms or (0.15 if setup.data.shape[0] == 1 else 0.08)
+        self.confidence = confidence
         self.beta, self.critic = beta, self.redrawer.new_critic(critic_norm)
         self.decoder = self.redrawer.new_painter(decoder=True) if mapper else None
         self.low = (
@@ -113,10 +128,22 @@ class AwtmObjective(GeneratorObjective):
             self.descend(F.mse_loss(rebuilt, clean), autoencoder=5e-4 * decayed(batch.progress, 1))
         self.descend(wgan.critic_loss(self._judge, clean, examples, batch.draws), critic=1e-4)
         # The classifier sees what a file would hold. The gradient passes as if nothing were clipped.
-        slope = hinge_slope(self.budget.project(examples.detach(), clean), self.context(batch))
+        stored = self.budget.project(examples.detach(), clean)
+        slope = self._adversarial_slope(stored, self.context(batch))
         loss = -self._judge(examples).mean() + self.beta * l2_norm(examples - clean).mean()
         # α weighs a sum over the paper's batch of 128.
         self.descend(loss + self.alpha * 128 * (examples * slope).sum() / len(clean), generator=5e-4 * pace)
+        if self.rms:
+            shortfall = 1 - (stored - clean).square().mean().sqrt() / self.rms
+            self.alpha.mul_((0.1 * shortfall).exp()).clamp_(*_STEERED_ALPHA)
+
+    def _adversarial_slope(self, examples: Tensor, context: Context) -> Tensor:
+        if (wanted := self.confidence) is None:
+            return hinge_slope(examples, context)
+        side = context.sign
+        return -context.gradient(
+            examples, lambda logits, labels: side * (side * margin(logits, labels)).clamp(max=wanted)
+        )
 
     def extras(self) -> dict[str, Any]:
         """With no budget, the distortion reached is what a user needs to know."""
@@ -126,7 +153,7 @@ class AwtmObjective(GeneratorObjective):
             change = torch.cat(
                 [self.budget.round(self.network(part), part) - part for part in clean.split(16)]
             )
-        return {"rms": float(change.square().mean().sqrt())}
+        return {"rms": float(change.square().mean().sqrt()), "alpha": float(self.alpha)}
 
     def _judge(self, images: Tensor) -> Tensor:
         with autocast(images.device, self.low):
