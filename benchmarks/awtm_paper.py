@@ -35,15 +35,14 @@ class Setting:
     rms: float
     published: float
     eps: float
-    alpha: float
     paper_epochs: int
     quick_epochs: int
 
 
 SETTINGS = {
-    "mnist": Setting({"fnn,width=0.25": 3, "lenet": 3, "resnet18,width=0.25": 1}, 0.15, 66.0, 0.1, 10, 70, 4),
+    "mnist": Setting({"fnn,width=0.25": 3, "lenet": 3, "resnet18,width=0.25": 1}, 0.15, 66.0, 0.1, 70, 6),
     "cifar10": Setting(
-        {"cnn,width=0.5": 5, "resnet9,width=0.25": 6, "resnet34,width=0.25": 5}, 0.08, 79.8, 0.05, 0.1, 50, 4
+        {"cnn,width=0.5": 5, "resnet9,width=0.25": 6, "resnet34,width=0.25": 5}, 0.08, 79.8, 0.05, 50, 4
     ),
 }
 
@@ -93,13 +92,20 @@ class Experiment:
         return self.fitted("random-classifier", f"random-classifier,width={self.width}", 4)
 
     def awtm(self, alpha: float | None = None, *, fixed: bool = False) -> Path:
-        alpha, classifier = self.setting.alpha if alpha is None else alpha, self.classifier
+        classifier = self.classifier
         if fixed:
             module: Any = classifier.module
             classifier = Model(torch.nn.Sequential(module.trunks[0], module.heads[0]), classifier.card)
-        folder = self.out / f"awtm-{alpha:g}{'-fixed' * fixed}"
+        folder = self.out / f"awtm-{'steered' if alpha is None else alpha}{'-fixed' * fixed}"
         return trained(
-            folder, classifier, self.train, method="awtm", alpha=alpha, width=self.width, epochs=self.epochs
+            folder,
+            classifier,
+            self.train,
+            method="awtm",
+            alpha=alpha,
+            rms=0.99 * self.setting.rms,
+            width=self.width,
+            epochs=self.epochs,
         )
 
     def ours(self) -> Path:
@@ -200,7 +206,7 @@ class Experiment:
             )
 
     def alpha(self) -> None:
-        weights = [self.setting.alpha * factor for factor in (0, 0.1, 1, 10)]
+        weights = (0, 0.001, 0.01, 0.1)
         self.show(
             "the weight α", {f"α = {alpha:g}": self.awtm(alpha) for alpha in weights}, self.victims("none")
         )

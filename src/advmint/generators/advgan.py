@@ -18,6 +18,7 @@ from advmint.models.fitting import Classification, classifier_schedule, new_clas
 from advmint.models.tuned import PLAIN
 from advmint.tensors import UNLABELLED, l2_norm, slices, to_unit
 from advmint.training import Batch, train
+from advmint.training.objective import decayed
 
 _SMALLEST_SIDE = 28
 
@@ -92,6 +93,14 @@ def hinge_slope(examples: Tensor, context: Context) -> Tensor:
     return -context.gradient(examples, lead)
 
 
+def _pace(batch: Batch) -> float:
+    """The paper's rate falls tenfold after a third of training, which there is 2,000 updates.
+
+    A shorter run would fall before it had learnt much, so it keeps the rate and decays it at the end.
+    """
+    return 0.1 if batch.progress >= 1 / 3 and batch.step >= 2000 else max(0.1, decayed(batch.progress))
+
+
 class GanObjective(GeneratorObjective):
     """With a recipe, the edited gradient's sign replaces the surrogate's gradient: GE-AdvGAN."""
 
@@ -119,7 +128,7 @@ class GanObjective(GeneratorObjective):
         self.adam("discriminator", self.critic.parameters())
 
     def step(self, batch: Batch) -> None:
-        clean, rate = batch.images, self.rate if batch.progress < 1 / 3 else self.rate / 10
+        clean, rate = batch.images, self.rate * _pace(batch)
         adversarial_weight, norm_weight, gan_weight = self.weights
         unbounded = self.network(clean)
         examples = self.budget.project(unbounded, clean)

@@ -80,7 +80,7 @@ class AwtmObjective(GeneratorObjective):
         alpha: float | None = None,
         beta: float = 1.0,
         rms: float | None = None,
-        confidence: float | None = None,
+        confidence: float = 6.0,
         mapper: bool = True,
         width: float = 1.0,
         critic_norm: str = "batch",
@@ -138,7 +138,8 @@ class AwtmObjective(GeneratorObjective):
             self.alpha.mul_((0.1 * shortfall).exp()).clamp_(*_STEERED_ALPHA)
 
     def _adversarial_slope(self, examples: Tensor, context: Context) -> Tensor:
-        if (wanted := self.confidence) is None:
+        """AdvGAN's hinge has no slope where the classifier is sure, so a margin in logits is the default."""
+        if not (wanted := self.confidence):
             return hinge_slope(examples, context)
         side = context.sign
         return -context.gradient(
