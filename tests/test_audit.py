@@ -101,6 +101,7 @@ def test_hardening_shows_and_a_later_audit_scores_no_trained_on_image(cli):
     torch.testing.assert_close(
         *(advmint.load_model(name)(images) for name in ("hard", f"{FIRST},weights=hard"))
     )
+    assert "overlaps" in cli("audit more --victim hard --out hard --overwrite", 2)
     cli("fit more --from hard --epochs 1 --sample 1 --out harder")
     shown = cli("audit more --victim harder --passes 64 --steps 2 --eps 8/255 --sample 3 --out run")
     assert (

@@ -11,7 +11,7 @@ from support import CLASSES, small_cnn
 from advmint.attacks.attack import OTHER_ATTACKS
 from advmint.attacks.recipes import SOURCES
 from advmint.catalogue import passes_per_image
-from advmint.generators.training import METHODS
+from advmint.generators.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
 

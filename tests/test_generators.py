@@ -17,6 +17,7 @@ from advmint.attacks.recipes import SOURCES
 from advmint.budget import Budget
 from advmint.data import as_image_set
 from advmint.generators import advgan, awtm, latent, training, wgan
+from advmint.generators.methods import METHODS
 from advmint.gradients import Recipe
 from advmint.models import TunedModel
 from advmint.models.fitting import train_random_classifier
@@ -49,7 +50,7 @@ def objectives(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("method", training.METHODS)
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 29, 45)])
 def test_each_method_trains_repeatably_holds_its_budget_and_survives_saving(method, shape, tmp_path):
     model, (images, labels) = small_cnn(shape[0]).train(), shapes(8, shape=shape)

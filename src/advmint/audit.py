@@ -21,24 +21,19 @@ from advmint.evaluation import Report
 from advmint.evaluation.assembly import assemble
 from advmint.evaluation.scoring import Victim, Victims, load_victims, score_clean
 from advmint.gauntlet import Gauntlet
-from advmint.generators.pattern import PHOTOGRAPH
-from advmint.generators.training import (
-    DEFAULT_SURROGATE,
-    carry_out,
-    default_surrogates,
-    make_plan,
-    named_surrogates,
-)
-from advmint.models import ModelLike, load_model
+from advmint.generators.methods import make_plan
+from advmint.generators.training import carry_out
+from advmint.models import ModelLike, load_model, paths_of
 from advmint.models.ensemble import target_labels
 from advmint.models.fitting import train_random_classifier
 from advmint.models.model import probe_image
 from advmint.models.sizing import adapted, at_working_size
 from advmint.models.small import RANDOM_CLASSIFIER
+from advmint.models.surrogates import DEFAULT_SURROGATE, default_surrogates, named_surrogates
 from advmint.options import Size, as_list
 from advmint.progress import Progress, log, silent
 from advmint.runs import Location, open_run
-from advmint.tensors import differentiable
+from advmint.tensors import differentiable, is_photograph
 from advmint.training import Session
 
 _FEWEST_TO_SPLIT = 50
@@ -95,7 +90,7 @@ def run_audit(
             images, train_data, set().union(*(model.card.trained_on for model in models)), seed
         )
         if not (helpers or random):
-            helpers, random = default_surrogates(training, device)
+            helpers, random = default_surrogates(training, training.shape[1:], device)
         helpers = adapted(helpers, images)
         for helper in helpers:
             helper.require_gradients()
@@ -108,7 +103,7 @@ def run_audit(
             training = training.sample(plan.schedule(training).most_images, seed)
         if batch_size and batch_size < plan.schedule(training).batch_size:
             plan = replace(plan, lengths=plan.lengths | {"batch_size": batch_size})
-        rows = scored.sample_rows(sample or (32 if min(images.shape[1:]) > PHOTOGRAPH else 200), seed)
+        rows = scored.sample_rows(sample or (32 if is_photograph(images.shape) else 200), seed)
         settings = {
             "command": "audit",
             **scored.identity(),
@@ -123,7 +118,12 @@ def run_audit(
             "surrogates": described + [RANDOM_CLASSIFIER] * random,
             "victims": [victim.described for victim in tested],
         }
-        with open_run(out, settings, inputs=[*whole.paths, *training.paths], overwrite=overwrite) as run:
+        with open_run(
+            out,
+            settings,
+            inputs=[*whole.paths, *training.paths, *paths_of([*models, *helpers])],
+            overwrite=overwrite,
+        ) as run:
             if run.finished:
                 return Report.load(run.folder)
             run.reserve((4 * len(scored) + (1 + len(tested)) * len(rows)) * math.prod(images.shape))

@@ -8,7 +8,7 @@ from torch import nn
 from advmint.attacks import make_attack
 from advmint.attacks.attack import OTHER_ATTACKS
 from advmint.attacks.recipes import SOURCES
-from advmint.generators.training import METHODS
+from advmint.generators.methods import METHODS
 from advmint.models.small import ARCHITECTURES
 from advmint.options import keyword_defaults
 from advmint.randomness import seeded

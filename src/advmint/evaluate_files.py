@@ -18,6 +18,7 @@ from advmint.evaluation.assembly import assemble
 from advmint.evaluation.scoring import Victim, Victims, load_victims, score_clean, score_examples
 from advmint.files import read_json
 from advmint.generate import TRAINING_MARKS
+from advmint.models import paths_of
 from advmint.models.ensemble import target_labels
 from advmint.models.sizing import adapted
 from advmint.options import Size, parse_size
@@ -111,7 +112,7 @@ def run_evaluation(
             else None,
         }
         with (
-            open_run(out, settings, inputs=[*images.paths, folder], overwrite=overwrite)
+            open_run(out, settings, inputs=[*images.paths, folder, *paths_of(models)], overwrite=overwrite)
             if out
             else nullcontext() as run
         ):

@@ -20,9 +20,9 @@ from advmint.evaluation.assembly import standing
 from advmint.evaluation.findings import Finding
 from advmint.evaluation.scoring import Trial, Victim, batch_size_of, predictions_by, trial_from
 from advmint.generators import Generator
-from advmint.generators.pattern import PHOTOGRAPH
 from advmint.makers import Maker
 from advmint.models import Model, TunedModel
+from advmint.tensors import is_photograph
 from advmint.training import Session
 from advmint.training.sweep import Columns, sweep
 
@@ -163,7 +163,7 @@ class Gauntlet:
                     "square",
                     victim,
                     budget,
-                    {"steps": 200 if min(self.data.shape[1:]) > PHOTOGRAPH else 1000},
+                    {"steps": 200 if is_photograph(self.data.shape) else 1000},
                     final,
                 )
                 if (standing(victim, self._up_to(budget)) != before).any():

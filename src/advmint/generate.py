@@ -20,7 +20,7 @@ from advmint.errors import InputError, a_few, require_counts
 from advmint.files import digest, write_json
 from advmint.generators import Generator, load_generator
 from advmint.makers import Maker
-from advmint.models import ModelLike, load_models
+from advmint.models import ModelLike, load_models, paths_of
 from advmint.models.ensemble import target_labels
 from advmint.models.sizing import adapted, at_working_size
 from advmint.options import Size, source_digest
@@ -64,7 +64,7 @@ def run_generation(
     require_counts(batch_size=batch_size, steps=steps)
     asked = make_budget(eps, norm or "linf", default=None).in_8_bits()
     whole, models = as_image_set(data), load_models(surrogates, device)
-    images, inputs = whole.sample(limit, seed), list(whole.paths)
+    images, inputs = whole.sample(limit, seed), [*whole.paths, *paths_of(models)]
     settings: dict[str, Any] = {"command": "generate", "seed": seed, "target": target, "steps": steps}
     settings |= {"precision": precision, "limit": limit}
     if isinstance(generator, str | Path):

@@ -3,13 +3,12 @@
 import copy
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from advmint import processes
+from advmint import makers, processes
 from advmint.attacks import make_attack
 from advmint.attacks.recipes import pgd
 from advmint.attacks.sources import Iterative
@@ -19,7 +18,7 @@ from advmint.devices import pick_device
 from advmint.errors import InputError, require_choice, require_counts
 from advmint.evaluation.rates import Rate
 from advmint.files import read_json
-from advmint.generators.pattern import PHOTOGRAPH, DefaultObjective
+from advmint.generators.pattern import DefaultObjective
 from advmint.generators.setup import Setup
 from advmint.gradients.context import Context
 from advmint.models import Model, ModelLike, TunedModel, load_model
@@ -31,7 +30,7 @@ from advmint.options import Size
 from advmint.progress import Progress, silent
 from advmint.randomness import derive_seed, seeded
 from advmint.runs import Location, open_run
-from advmint.tensors import default_batch_size, differentiable, to_unit
+from advmint.tensors import differentiable, is_photograph, to_unit
 from advmint.training import Batch, Session, train
 from advmint.training.sweep import sweep
 
@@ -140,10 +139,7 @@ def fit_classifier(
             "precision": precision,
             **vars(schedule),
         }
-        read = [
-            *data.paths,
-            *([Path(start)] if isinstance(start, str | Path) and Path(str(start)[:250]).exists() else []),
-        ]
+        read = [*data.paths, *model.card.paths]
         with open_run(out, settings, inputs=read, overwrite=overwrite) if out else nullcontext() as run:
             if run and run.finished:
                 return Fitted(
@@ -152,7 +148,7 @@ def fit_classifier(
             session = Session(seed, progress, run.work if run else None)
             # An earlier fit may have trained on images that this split holds out.
             held = held.subset((~held.among(model.card.trained_on)).nonzero()[0])
-            photographs = min(data.shape[1:]) > PHOTOGRAPH
+            photographs = is_photograph(data.shape)
             checked = held.sample(sample or (32 if photographs else 200), seed) if len(held) else held
             record = settings | {"held_out": len(held)}
             record["before"] = (
@@ -208,6 +204,8 @@ def _fit(setup: Setup, defence: str, fixed_set: bool, steps: int, rate: float, p
             precision=setup.precision,
             augment=data.shape[0] > 1 and not (fixed_set and examples),
             examples=examples,
+            # With batch statistics, a short fine-tune would train another function than the one attacked.
+            fixed_norms=pretrained and examples is not None,
         )
         if isinstance(examples, _Defence) and examples.generator:
             objective.enlist("defence", examples.generator)
@@ -226,16 +224,12 @@ def _fit(setup: Setup, defence: str, fixed_set: bool, steps: int, rate: float, p
         defence, model, **vars(setup.budget), steps=steps if defence == "pgd" else 1, seed=setup.session.seed
     )
 
-    def craft(rows: slice, pixels: Tensor) -> dict[str, Tensor]:
-        return {
-            "pixels": (attack.perturb(to_unit(pixels), setup.columns[rows], rounded=True) * 255)
-            .round()
-            .byte()
-        }
+    maker = makers.from_attack(attack, data, victim=model)
 
-    fixed = sweep(
-        "Making the fixed set", [data], craft, setup.session, default_batch_size(data.shape, setup.device)
-    )["pixels"]
+    def craft(rows: slice, pixels: Tensor) -> dict[str, Tensor]:
+        return {"pixels": maker.make(rows, pixels)[0]}
+
+    fixed = sweep("Making the fixed set", [data], craft, setup.session, maker.batch_size)["pixels"]
     model.module.load_state_dict(initial)
     run(
         "Training the classifier",

@@ -94,6 +94,11 @@ def slices(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
+def is_photograph(shape: Sequence[int]) -> bool:
+    """Several defaults differ between photographs and images as small as MNIST's and CIFAR's."""
+    return min(shape[-2:]) > 64
+
+
 def default_batch_size(shape: Sequence[int], device: torch.device) -> int:
     """16 photographs on a CPU, where larger batches only leave the cache, and 64 on a GPU."""
     photographs = 16 if device.type == "cpu" else 64

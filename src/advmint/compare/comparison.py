@@ -14,7 +14,7 @@ from advmint.data import ImageSet, as_image_set
 from advmint.errors import InputError, require_choice, require_counts
 from advmint.evaluation.scoring import Victim, Victims, load_victims
 from advmint.evaluation.table import RATES, Table
-from advmint.models import ModelLike, load_models
+from advmint.models import ModelLike, load_models, paths_of
 from advmint.models.ensemble import target_labels
 from advmint.models.sizing import adapted, at_working_size
 from advmint.options import Size
@@ -89,7 +89,7 @@ def run_comparison(
         with open_run(
             out,
             {"command": "compare", **images.identity()},
-            inputs=[*whole.paths, *builder.read],
+            inputs=[*whole.paths, *builder.read, *paths_of([*models, *helpers])],
             overwrite=overwrite,
         ) as run:
             cells = Cells(images, tested, run.folder / "cells", Session(seed, progress))

@@ -84,25 +84,24 @@ def about_victim(victim: Victim) -> Iterator[Finding]:
 def about_attacks(victim: Victim, trials: Sequence[Trial]) -> Iterator[Finding]:
     """From one victim's trials at the largest budget."""
     name = victim.name
-    broken = {
-        trial.attack: trial.rows[trial.predictions[name] != victim.truth[trial.rows]] for trial in trials
-    }
-    correct = set((victim.clean == victim.truth).nonzero()[:, 0].tolist())
-    fooled = {attack: correct & set(rows.tolist()) for attack, rows in broken.items()}
-    met = {trial.attack: correct & set(trial.rows.tolist()) for trial in trials}
+    correct = victim.clean == victim.truth
+    fooled = {t.attack: correct[t.rows] & (t.predictions[name] != victim.truth[t.rows]) for t in trials}
+    weak = []
     for trial in trials:
         if trial.flat and trial.direct:
             yield zero_gradients(trial.flat, trial.attack, name)
-        rival = len(fooled.get("noise", set()) & met[trial.attack])
-        checked = trial.attack in ("generator", "strongest", "apgd") and "noise" in fooled and trial.eps
-        if checked and len(fooled[trial.attack]) <= rival < len(met[trial.attack]):
-            yield Finding(
-                "no-better-than-noise",
-                f"{trial.attack} fools {name} on {len(fooled[trial.attack])} images, and noise on {rival}.",
-                "Either the model is robust at this budget, or the attack's gradients say nothing about it.",
-                "Go by the worst-case verdict, and try a surrogate more like the victim.",
-                name,
-            )
+        if trial.attack in ("generator", "strongest", "apgd") and trial.eps:
+            by_noise = fooled["noise"][trial.rows].sum()  # Noise meets every image.
+            if fooled[trial.attack].sum() <= by_noise < correct[trial.rows].sum():
+                weak.append(trial.attack)
+    if weak:
+        yield Finding(
+            "no-better-than-noise",
+            f"Random noise fools {name} as often as {' or '.join(weak)} does.",
+            "Either the model is robust at this budget, or the attack's gradients say nothing about it.",
+            "Go by the worst-case verdict, and try a surrogate more like the victim.",
+            name,
+        )
     if missed := gradient_misses(victim, trials):
         yield Finding(
             "masked-gradients",

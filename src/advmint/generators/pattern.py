@@ -12,12 +12,9 @@ from advmint.devices import autocast, pick_dtype
 from advmint.errors import InputError, require_counts
 from advmint.generators.setup import GeneratorObjective, Setup
 from advmint.gradients.inner import Disruption
+from advmint.tensors import is_photograph
 from advmint.training import Batch
 from advmint.training.objective import decayed
-
-PHOTOGRAPH = 64
-"""Images with a longer short side than this are treated as photographs."""
-
 
 # Adam moves every weight at one pace. These let two parts that must travel far keep up.
 _HEAD_GAIN, _DETAIL_GAIN = 6, 100
@@ -113,7 +110,7 @@ class ConditionedPattern(nn.Module):
 def _tile_size(setup: Setup, tile: int | None) -> list[int]:
     require_counts(tile=tile)
     size = setup.data.shape[1:]
-    if tile is None and min(size) <= PHOTOGRAPH:
+    if tile is None and not is_photograph(size):
         return list(size)
     return [min(side, tile or round(side / 4)) for side in size]
 
@@ -174,7 +171,7 @@ class DefaultObjective(UniversalObjective):
             raise InputError(f"pattern_share must lie between 0 and 1, not {pattern_share}.")
         self.pattern_share, self.rate = pattern_share, rate
         channels, *size = setup.data.shape
-        stride, dilations = (4, (1, 1)) if min(size) > PHOTOGRAPH else (2, (1, 2, 4))
+        stride, dilations = (4, (1, 1)) if is_photograph(size) else (2, (1, 2, 4))
         network = ConditionedPattern(
             setup.budget, channels, _tile_size(setup, tile), stride, width, dilations
         )
@@ -205,5 +202,5 @@ class DefaultObjective(UniversalObjective):
 
 def network_dtype(precision: str, device: torch.device, size: Sequence[int]) -> torch.dtype:
     """bf16 for photographs, where it is faster. Never fp16, whose gradients would underflow."""
-    low = precision in ("auto", "bf16") and min(size) > PHOTOGRAPH
+    low = precision in ("auto", "bf16") and is_photograph(size)
     return torch.bfloat16 if low and pick_dtype(precision, device) == torch.bfloat16 else torch.float32

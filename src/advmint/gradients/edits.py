@@ -12,7 +12,7 @@ from advmint.gradients.context import Context, Source, gradient
 from advmint.gradients.loop import Recipe
 from advmint.gradients.losses import negative_probability
 from advmint.gradients.sampling import Averaged
-from advmint.tensors import per_image
+from advmint.tensors import is_photograph, per_image
 
 
 def gaussian_kernel(size: int) -> Tensor:
@@ -27,7 +27,7 @@ def smoothed(source: Source, kernel: int | None, usual: int) -> Source:
         raise InputError(f"The kernel size must be an odd whole number, not {kernel!r}.")
 
     def edited(images: Tensor, context: Context) -> Tensor:
-        size, channels = kernel or (usual if min(images.shape[2:]) > 64 else 3), images.shape[1]
+        size, channels = kernel or (usual if is_photograph(images.shape) else 3), images.shape[1]
         line = gaussian_kernel(size).to(images.dtype).to(images.device).repeat(channels, 1, 1, 1)
         across = F.conv2d(source(images, context), line, padding=(0, size // 2), groups=channels)
         return F.conv2d(across, line.mT, padding=(size // 2, 0), groups=channels)

@@ -11,7 +11,7 @@ from torch import Tensor
 from advmint.gradients.context import Context
 from advmint.gradients.sampling import Transform
 from advmint.randomness import Draws
-from advmint.tensors import per_image
+from advmint.tensors import is_photograph, per_image
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -133,6 +133,6 @@ class Warp:
 
 def warp_for(images: Tensor, strength: float) -> Warp:
     """A model of photographs knows objects at any scale and angle. One of small images knows few."""
-    if min(images.shape[2:]) > 64:
+    if is_photograph(images.shape):
         return Warp(0.5 * strength, 1.0 * strength, 0.07 * strength, 0.2 * strength, mirror=strength > 0)
-    return Warp(0.1 * strength, 0.1 * strength, 0.05 * strength, mirror=images.shape[1] > 1 and strength > 0)
+    return Warp(0.1 * strength, 0.1 * strength, 0.05 * strength, mirror=False)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from advmint.errors import InputError, require_choice
+from advmint.tensors import is_photograph
 
 LOGITS = "logits"
 
@@ -97,7 +98,7 @@ def choose_layers(module: nn.Module, run: Callable[[Tensor], Tensor], image: Ten
     ]
     blocks = [name for name, positions in spatial if positions == spatial[-1][1]]
     if len(stage_ends) >= 5 or (
-        len(stage_ends) >= 3 and len(blocks) < len(spatial) / 2 and image.shape[-1] > 64
+        len(stage_ends) >= 3 and len(blocks) < len(spatial) / 2 and is_photograph(image.shape)
     ):
         return Layers(stage_ends[-3], tuple(stage_ends[-3:-1]))
     if len(stage_ends) >= 3 and len(blocks) < 8:

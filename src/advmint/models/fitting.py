@@ -76,7 +76,8 @@ def _with_new_head(pretrained: Model, card: Card, classes: int) -> Model:
     return Model(pretrained.module, replace(pretrained.card, class_names=card.class_names, size=size))
 
 
-def shifted_and_mirrored(images: Tensor, draws: Draws) -> Tensor:
+def shifted(images: Tensor, draws: Draws) -> Tensor:
+    """The only augmentation. A mirror would change the class of a digit, a letter or a road sign."""
     height, width = images.shape[2:]
 
     def moved(length: int) -> Tensor:
@@ -86,7 +87,6 @@ def shifted_and_mirrored(images: Tensor, draws: Draws) -> Tensor:
         )
 
     rows, columns = moved(height), moved(width)
-    columns = torch.where(draws.uniform(1) < 0.5, columns, columns.flip(1))
     places = (rows[:, :, None] * width + columns[:, None]).view(len(images), 1, -1)
     return images.flatten(2).gather(2, places.expand(-1, images.shape[1], -1)).view(images.shape)
 
@@ -103,15 +103,12 @@ class Classification(Objective):
         precision: str,
         augment: bool,
         examples: Examples | None = None,
+        fixed_norms: bool = False,
     ) -> None:
         super().__init__()
-        self.model, self.labels, self.rate, self.augment, self.examples = (
-            model,
-            labels,
-            rate,
-            augment,
-            examples,
-        )
+        self.model, self.labels, self.rate = model, labels, rate
+        self.augment, self.examples = augment, examples
+        self._fixed = [part for part in model.modules() if fixed_norms and isinstance(part, nn.BatchNorm2d)]
         self.layout = torch.channels_last if model.card.recipe else torch.contiguous_format
         dtype = pick_dtype(precision, model.device)
         # fp16 would need loss scaling, and a network that we did not build may not expect bf16.
@@ -123,13 +120,15 @@ class Classification(Objective):
     def step(self, batch: Batch) -> None:
         labels = self.labels[batch.rows].to(batch.images.device)
         if self.augment:
-            batch = replace(batch, images=shifted_and_mirrored(batch.images, batch.draws.fork("augment")))
+            batch = replace(batch, images=shifted(batch.images, batch.draws.fork("augment")))
         images = self.examples(batch, labels) if self.examples else batch.images
         rate = self.rate * min((batch.progress + 0.005) / 0.15, (1 - batch.progress) / 0.85)
         self.learn(images, torch.cat([labels] * (len(images) // len(labels))), rate)
 
     def learn(self, images: Tensor, labels: Tensor, rate: float) -> None:
         module: nn.Module = self.model.module.train()
+        for norm in self._fixed:
+            norm.eval()
         with autocast(self.model.device, self.dtype):
             logits = self.model.run(module, images.to(self.model.dtype), layout=self.layout)
         module.eval()

@@ -75,10 +75,14 @@ def load_model(
         for key in typed:
             require_choice("model option", key, _DECLARED)
         declared = typed | declared
-        target = pick_device(device)
+        target, checkpoint = pick_device(device), declared.pop("weights", None)
         with seeded(0), torch.inference_mode(False):
-            module, card = _load(reference, str(model), declared.pop("weights", None), declared.get("size"))
+            module, card = _load(reference, str(model), checkpoint, declared.get("size"))
             module.eval().to(target)
+        read = (Path(name).expanduser() for name in (reference, checkpoint) if name)
+        card = replace(
+            card, paths=tuple(path / "classifier.json" if path.is_dir() else path for path in read)
+        )
     else:
         raise InputError(f"A model is a name, a path or an nn.Module, not {type(model).__name__}.")
     if "weights" in declared:
@@ -90,6 +94,10 @@ def load_model(
 
 def load_models(models: ModelLike | Sequence[ModelLike] | None, device: Any = None) -> list[Model]:
     return [load_model(model, device=device) for model in as_list(models)]
+
+
+def paths_of(models: Sequence[Model]) -> list[Path]:
+    return [path for model in models for path in model.card.paths]
 
 
 def _load(reference: str, name: str, weights_file: str | Path | None, size: Any) -> Loaded:
@@ -172,7 +180,15 @@ def _from_stored(folder: Path, name: str, module: nn.Module | None = None) -> Lo
 
 
 def save_classifier(model: Model, folder: Path, record: Mapping[str, Any]) -> None:
-    left_out = ("name", "trained_on", "file_digest", "code_digest", "converts_channels", "undescribed")
+    left_out = (
+        "name",
+        "paths",
+        "trained_on",
+        "file_digest",
+        "code_digest",
+        "converts_channels",
+        "undescribed",
+    )
     card = {key: value for key, value in asdict(model.card).items() if key not in left_out}
     # A model that only the user's code can build is also stored as a graph, which loads without that code.
     graph = model.card.recipe is None and graphs.save_exported(model, folder / _GRAPH)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,8 @@ class Card:
     trained_on: frozenset[str] = field(default_factory=frozenset, repr=False)
     file_digest: str = ""
     code_digest: str | None = None
+    paths: tuple[Path, ...] = ()
+    """The files that it was read from, which no run may replace."""
     converts_channels: bool = False
     undescribed: bool = False
     """Its publisher's preprocessing is missing, so the user must declare it."""
