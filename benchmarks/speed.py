@@ -198,7 +198,7 @@ def main() -> None:
     )
     arguments.add_argument("--model", default=SURROGATE, help="a timm model")
     arguments.add_argument("--size", nargs="+", type=int, default=[224, 32])
-    arguments.add_argument("--batch", type=int, default=32)
+    arguments.add_argument("--batch", type=int, default=16)
     given = arguments.parse_args()
     if "attacks" in given.part:
         attacks(given.data, given.model, given.size, given.batch)

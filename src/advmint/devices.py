@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -43,6 +45,17 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     low = dtype in (torch.bfloat16, torch.float16)
     # The cache of cast weights lasts until the outermost autocast ends, and would hide updates to them.
     return torch.autocast(device.type, dtype=dtype if low else None, enabled=low, cache_enabled=False)
+
+
+@contextmanager
+def sharing_cores() -> Iterator[None]:
+    """Give PyTorch half its threads. Between calls they spin, on cores that other threads need."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // 2))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @cache

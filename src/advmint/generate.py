@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from advmint.attacks.sources import SourceLike, source_name
 from advmint.budget import Budget, Eps, make_budget
 from advmint.data import ImageSet, as_image_set, open_data
 from advmint.data.examples import ExampleWriter, output_names
+from advmint.devices import sharing_cores
 from advmint.errors import InputError, a_few, require_counts
 from advmint.files import digest, write_json
 from advmint.generators import Generator, load_generator
@@ -102,7 +104,9 @@ def run_generation(
     with open_run(out, settings, inputs=inputs, overwrite=overwrite) as run:
         if not run.finished:
             files = dict(zip(whole.names, output_names(whole.names), strict=True))
-            _write_examples(maker, images, files, run, Session(seed, progress, run.work))
+            # With a generator, most of the work is decoding and encoding files.
+            with sharing_cores() if generator is not None and not generator.searches else nullcontext():
+                _write_examples(maker, images, files, run, Session(seed, progress, run.work))
             if generator is not None:
                 marks = {"fingerprints": generator.record["fingerprints"]}
                 processes.on_first(lambda: write_json(run.folder / TRAINING_MARKS, marks))

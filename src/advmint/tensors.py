@@ -87,7 +87,8 @@ def unit_length(batch: Tensor) -> Tensor:
 
 
 def to_unit(pixels: Tensor) -> Tensor:
-    return pixels.to(torch.float32).div_(255)
+    # Decoded pixels are interleaved, and arithmetic between two layouts is many times slower.
+    return pixels.contiguous().to(torch.float32).div_(255)
 
 
 def slices(count: int, size: int) -> list[slice]:

@@ -104,7 +104,7 @@ def train(
     with differentiable():
         while has_room() and not objective.is_done():
             rows, before = next(ours), objective.passes
-            images = to_unit(next(pixels).to(device).contiguous())
+            images = to_unit(next(pixels).to(device))
             streams = Draws.for_indices(session.seed, rows, images)
             with seeded(derive_seed(session.seed, stage, spent.updates)):
                 objective.step(
