@@ -356,6 +356,8 @@ def test_damaged_or_newer_generators_are_refused(cnn, batch, tmp_path):
 def test_the_onnx_graph_matches_pytorch_at_any_batch_size(options, side, cnn, tmp_path):
     images = shapes(5, shape=(3, side, side))[0]
     generator = train_generator(cnn, images, updates=12, batch_size=2, **options)
+    if not options:  # As large as training makes them, so that low precision would show.
+        generator.network.head.weight.normal_(0, 1)
     advmint.export_generator(generator, tmp_path / "g.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "g.onnx")
     for part in (images[:1], images):

@@ -98,7 +98,10 @@ class Generator(nn.Module):
         # These two fill the budget themselves, and a second projection would cost a third of their time.
         bounded = masks is None and isinstance(self.network, Pattern | ConditionedPattern)
         if isinstance(self.network, ConditionedPattern):
-            self.network.dtype = network_dtype(precision, device, images.shape[2:])
+            # bf16 moves a few pixels by several grey levels, so it makes examples only when asked for.
+            self.network.dtype = network_dtype(
+                "fp32" if precision == "auto" else precision, device, images.shape[2:]
+            )
         result = torch.empty(images.shape, dtype=images.dtype, device=images.device)
         # Half the usual batch keeps a CPU's work in its cache.
         for rows in slices(len(images), batch_size or max(1, default_batch_size(images.shape, device) // 2)):
