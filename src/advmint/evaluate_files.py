@@ -11,7 +11,7 @@ from advmint import processes
 from advmint.budget import Eps, make_budget
 from advmint.data import ImageSet, as_image_set
 from advmint.data.examples import examples_in, match_examples
-from advmint.data.images import View
+from advmint.data.images import RESIZE_MODES, View
 from advmint.errors import InputError, a_few, require_choice, require_counts
 from advmint.evaluation import Report, findings
 from advmint.evaluation.assembly import assemble
@@ -76,9 +76,7 @@ def run_evaluation(
         norm or (made.get("norm", "linf") if eps is None else "linf"),
         default=None,
     )
-    require_choice(
-        "way to resize", resize := resize or made.get("resize", "squash"), ("squash", "crop", "pad")
-    )
+    require_choice("way to resize", resize := resize or made.get("resize", "squash"), RESIZE_MODES)
     partial = limit is not None or made.get("limit") is not None or made.get("command") == "audit"
     rows, examples = match_examples(images, examples, partial=partial)
     if made.get("images", len(rows)) != len(rows):

@@ -8,25 +8,15 @@ from pathlib import Path
 from torch import Tensor
 
 from advmint.data.dataset import WORKERS, ImageSet
-from advmint.data.images import SUFFIXES, encode_png
+from advmint.data.images import bare_name, encode_png, without_suffix
 from advmint.data.layouts import list_images
 from advmint.errors import InputError, a_few
 from advmint.files import write_file
 
 
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if Path(name).suffix.lower() in SUFFIXES else name
-
-
-def _bare(name: str) -> str:
-    """Without folder or suffix; and, for an index, without its padding."""
-    stem = _stem(name).rpartition("/")[2]
-    return stem.lstrip("0") if stem.isdigit() else stem
-
-
 def output_names(names: Sequence[str]) -> list[str]:
     """Each suffix becomes .png. Where names would then collide, on any file system, .png is appended."""
-    outputs = [f"{_stem(name)}.png" for name in names]
+    outputs = [f"{without_suffix(name)}.png" for name in names]
     while True:
         uses = Counter(output.casefold() for output in outputs)
         renamed = [
@@ -82,10 +72,10 @@ def pair_up(data: ImageSet, examples: ImageSet) -> list[int | None]:
         (output_names(data.names), examples.names),
         ([f"{name}.png" for name in data.names], examples.names),
         (data.names, examples.names),
-        ([_stem(name) for name in data.names], [_stem(name) for name in examples.names]),
+        ([without_suffix(name) for name in data.names], [without_suffix(name) for name in examples.names]),
         (
-            [_bare(name) for name in data.names],
-            [_bare(name) for name in examples.names],
+            [bare_name(name) for name in data.names],
+            [bare_name(name) for name in examples.names],
         ),
     )
     for ours, theirs in spellings:

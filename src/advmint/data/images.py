@@ -37,6 +37,16 @@ class View:
         return self.channels, *self.size
 
 
+def without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if Path(name).suffix.lower() in SUFFIXES else name
+
+
+def bare_name(name: str) -> str:
+    """Without folder or suffix; and, for an index, without its padding."""
+    stem = without_suffix(name).rpartition("/")[2]
+    return stem.lstrip("0") if stem.isdigit() else stem
+
+
 @contextmanager
 def _opened(original: Path | bytes, name: str) -> Iterator[Image.Image]:
     where = original if isinstance(original, Path) else f"Image {name}"

@@ -110,19 +110,16 @@ def same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
 
 @cache
 def _lookup(class_names: tuple[str, ...], classes: int) -> dict[str, list[int]]:
-    whole: dict[str, list[int]] = defaultdict(list)
-    partial: dict[str, list[int]] = defaultdict(list)
+    known: dict[str, list[int]] = defaultdict(list)
     spellings = [class_names]
     if is_imagenet(class_names) or (not class_names and classes == 1000):
         names, wnids = imagenet_classes()
         spellings += [names, wnids]
     for index, names in enumerate(zip(*filter(None, spellings), strict=True)):
-        for key in {_plain(name) for name in names}:
-            whole[key].append(index)
-        for key in {synonym for name in names for synonym in _synonyms(name)}:
-            partial[key].append(index)
-    # A word that is one class's whole name and a synonym of another is ambiguous, so both are kept.
-    return {key: sorted({*whole.get(key, ()), *partial.get(key, ())}) for key in {*whole, *partial}}
+        # A word that is one class's whole name and a synonym of another is ambiguous, so both are kept.
+        for key in {key for name in names for key in (_plain(name), *_synonyms(name))}:
+            known[key].append(index)
+    return dict(known)
 
 
 def _match(name: str, known: dict[str, list[int]], class_names: Sequence[str] | None) -> list[int]:

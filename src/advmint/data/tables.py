@@ -12,7 +12,7 @@ from pathlib import Path
 
 import charset_normalizer
 
-from advmint.data.images import SUFFIXES
+from advmint.data.images import SUFFIXES, bare_name, without_suffix
 from advmint.data.labels import Labels, as_index
 from advmint.errors import InputError, a_few, first_line, import_extra
 
@@ -195,18 +195,9 @@ class _Finder:
     def _spellings(name: str) -> list[str]:
         exact = unicodedata.normalize("NFC", name).replace("\\", "/")
         folded = unicodedata.normalize("NFKC", exact).casefold()
-        base, dot, suffix = folded.rpartition(".")
-        stem = base if dot + suffix in SUFFIXES else folded
-        last = stem.rpartition("/")[2]
-        # A spreadsheet strips the leading zeros of a name that is all digits.
-        return [
-            exact,
-            folded,
-            stem,
-            folded.rpartition("/")[2],
-            last,
-            last.lstrip("0") if last.isdigit() else last,
-        ]
+        stem = without_suffix(folded)
+        # A spreadsheet strips the leading zeros of a name that is all digits, as the bare name does.
+        return [exact, folded, stem, folded.rpartition("/")[2], stem.rpartition("/")[2], bare_name(folded)]
 
     def find(self, text: str) -> list[int]:
         parts = text.replace("\\", "/").split("/")
