@@ -88,8 +88,7 @@ def measure(name: str, data: Path, out: Path, tuning: bool) -> list[Any]:
 
 
 def stored() -> dict[str, list[Any]]:
-    with RESULTS.open(encoding="utf-8") as stream:
-        lines = list(csv.reader(stream))[1:]
+    lines = list(csv.reader(RESULTS.read_text("utf-8").splitlines()))[1:] if RESULTS.exists() else []
     return {line[1]: [*line[:2], *map(int, line[2:4]), *map(float, line[4:])] for line in lines}
 
 
@@ -124,7 +123,7 @@ def main() -> None:
         "--tuning", action="store_true", help="score rows 601-800, train on 1-600, and store nothing"
     )
     given = arguments.parse_args()
-    rows = stored() if RESULTS.exists() and not given.tuning else {}
+    rows = {} if given.tuning else stored()
     everything = [*GENERATORS, *ATTACKS]
     for name in [name for name in everything if name not in rows] if given.only is None else given.only:
         rows[name] = measure(
@@ -132,6 +131,7 @@ def main() -> None:
         )
         print(markdown(HEAD, [rows[name]]), flush=True)
         if not given.tuning:
+            rows = stored() | {name: rows[name]}  # Another process may have added rows meanwhile.
             write_csv(RESULTS, HEAD, list(rows.values()))
     print(markdown(HEAD, sorted(rows.values(), key=lambda row: (row[0] == "attack", -row[-1]))))
     print("Not run:", "; ".join(name for name in everything if name not in rows) or "nothing")
