@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from advmint.devices import autocast
 from advmint.gradients.context import Context
 from advmint.gradients.sampling import Transform
 from advmint.randomness import Draws
@@ -74,7 +75,10 @@ def spectrum(rho: float, sigma: float) -> Transform:
         rows, columns = (dct_matrix(side, images.device, images.dtype) for side in images.shape[2:])
         noisy = context.draws.normal(*images.shape[1:]).mul_(sigma).add_(images)
         factors = context.draws.uniform(*images.shape[1:], low=1 - rho, high=1 + rho)
-        return rows.T @ ((rows @ noisy @ columns.T) * factors) @ columns
+        # A surrogate in low precision rounds its input as coarsely as this does.
+        with autocast(images.device, context.surrogates[0].compute):
+            changed = rows.T @ ((rows @ noisy @ columns.T) * factors) @ columns
+        return changed.to(images.dtype)
 
     return transform
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -25,7 +24,7 @@ def _set(module: nn.Module, name: str, value: Tensor) -> None:
     setattr(module, name, nn.Parameter(value, requires_grad=False))
 
 
-def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Of this kind, with its own forward and its own weight, which parametrised layers lack."""
     return type(module) is kind and "weight" in dict(module.named_parameters(recurse=False))
 
@@ -66,7 +65,7 @@ def fold_batch_norms(module: nn.Module, run: Callable[[], object]) -> None:
             return None
         if not (with_activation or type(norm) is nn.BatchNorm2d):
             return None
-        if not (_is_plain(conv, nn.Conv2d) or type(conv).__name__ == "Conv2dSame"):
+        if not (is_plain(conv, nn.Conv2d) or type(conv).__name__ == "Conv2dSame"):
             return None
         scale = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
         bias = ((0 if conv.bias is None else conv.bias) - norm.running_mean) * scale
@@ -77,76 +76,10 @@ def fold_batch_norms(module: nn.Module, run: Callable[[], object]) -> None:
     replace_parts(module, folded)
 
 
-class _StemBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, images: Tensor, stem: "_Stem") -> Tensor:
-        context.stem, context.size = stem, images.shape[2:]
-        return stem.conv(images)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        stem, (height, width) = context.stem, context.size
-        phases = F.conv2d(gradient.to(stem.flipped.dtype), stem.flipped, padding=stem.flipped.shape[-1] - 1)
-        start = stem.conv.padding[0]
-        pixels = F.pixel_shuffle(phases, 2)[..., start : start + height, start : start + width]
-        return pixels, None
-
-
-class _Stem(nn.Module):
-    """A stride-2 convolution on an image, with a faster input gradient.
-
-    CPU kernels work on 16 channels at once and an image has 3. Computing the gradient's four pixel phases
-    as channels of one ordinary convolution fills 12.
-    """
-
-    def __init__(self, conv: nn.Conv2d) -> None:
-        super().__init__()
-        self.conv = conv
-        phases = F.pixel_unshuffle(F.pad(conv.weight, (0, 1, 0, 1)), 2)
-        flipped = phases.flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
-        self.flipped = nn.Parameter(flipped, requires_grad=False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return _StemBackward.apply(images, self) if images.requires_grad else self.conv(images)
-
-
-class _DenseAsConv(nn.Module):
-    """A float32 linear layer sent through oneDNN, which on many CPUs is twice as fast as the BLAS in use."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.ndim < 3:
-            return F.linear(inputs, self.weight, self.bias)
-        tokens = inputs.reshape(len(inputs), -1, 1, inputs.shape[-1]).permute(0, 3, 1, 2)
-        outputs = F.conv2d(tokens, self.weight[:, :, None, None], self.bias)
-        return outputs.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
-
-
-def use_cpu_kernels(module: nn.Module, dtype: torch.dtype) -> None:
-    def faster(part: Any) -> nn.Module | None:
-        if _is_plain(part, nn.Linear) and dtype == torch.float32 and part.weight.numel() >= 2**15:
-            return _DenseAsConv(part)
-        if not _is_plain(part, nn.Conv2d) or part.in_channels > 3 or part.padding_mode != "zeros":
-            return None
-        side, pad = part.kernel_size[0], part.padding[0]
-        usual = (part.stride, part.dilation, part.groups, part.kernel_size) == (
-            (2, 2),
-            (1, 1),
-            1,
-            (side, side),
-        )
-        return _Stem(part) if usual and side % 2 and part.padding == (pad, pad) else None
-
-    replace_parts(module, faster)
-
-
 def cast_weights(module: nn.Module, dtype: torch.dtype, layout: torch.memory_format) -> None:
     """Convert, once, the weights that autocast would convert at every call."""
     for part in module.modules():
-        if _is_plain(part, nn.Conv2d) or _is_plain(part, nn.Linear):
+        if is_plain(part, nn.Conv2d) or is_plain(part, nn.Linear):
             for name, weight in list(part.named_parameters(recurse=False)):
                 _set(
                     part,

@@ -10,6 +10,7 @@ from advmint.devices import CPU, autocast, keep_freed_memory, pick_dtype
 from advmint.errors import InputError, first_line, warn
 from advmint.models import rewrites
 from advmint.models.features import LOGITS, Layers, choose_layers, tap
+from advmint.models.kernels import use_cpu_kernels
 from advmint.models.model import Model, evaluating, probe_image
 from advmint.models.small import RandomClassifier
 from advmint.randomness import derive_seed, seeded
@@ -30,7 +31,7 @@ class TunedModel:
         self.device, self.precision = model.device, precision
         self.dtype = torch.promote_types(model.dtype, torch.float32)
         self.passes, self.path_seed = 0, 0
-        self._module, self._compute, self._layout = model.module, model.dtype, torch.contiguous_format
+        self._module, self.compute, self._layout = model.module, model.dtype, torch.contiguous_format
         self._snapshot: list[Tensor] = []
         if precision != PLAIN:
             keep_freed_memory()
@@ -90,9 +91,9 @@ class TunedModel:
 
     def _run(self, images: Tensor) -> Tensor:
         if self._module is self.model.module:
-            with evaluating(self._module), autocast(self.device, self._compute):
+            with evaluating(self._module), autocast(self.device, self.compute):
                 return self.model.run(self._module, images.to(self.device, self.model.dtype))
-        with autocast(self.device, self._compute):
+        with autocast(self.device, self.compute):
             return self.model.run(self._module, images.to(self.device, self.dtype), layout=self._layout)
 
     def _wanted_dtype(self, precision: str) -> torch.dtype:
@@ -128,29 +129,29 @@ class TunedModel:
             except Exception as error:
                 fault = fault or first_line(error)
                 continue
-            if (self.device, self._compute) != (home, wanted):
-                where = f"{self._compute} on {self.device}"
+            if (self.device, self.compute) != (home, wanted):
+                where = f"{self.compute} on {self.device}"
                 warn(
                     f"{self.model.name} does not work in {wanted} on {home} ({fault}), so it runs in {where}."
                 )
             return
-        self._module, self._compute, self.device = self.model.module, self.model.dtype, home
+        self._module, self.compute, self.device = self.model.module, self.model.dtype, home
 
     def _adopt(self, image: Tensor, device: torch.device, dtype: torch.dtype, fuse: bool, last: bool) -> None:
         self._module = module = rewrites.frozen_copy(self.model.module).to(device)
         if self.model.dtype != self.dtype:
             module.to(self.dtype)
-        self.device, self._compute, self._layout = device, self.dtype, torch.contiguous_format
+        self.device, self.compute, self._layout = device, self.dtype, torch.contiguous_format
         if fuse and any(isinstance(part, nn.BatchNorm2d) for part in module.modules()):
             with torch.no_grad():
                 rewrites.fold_batch_norms(module, lambda: self._run_every_path(image))
         convolutional = any(isinstance(part, nn.Conv2d) for part in module.modules())
-        self._compute = dtype
+        self.compute = dtype
         self._layout = torch.channels_last if last and convolutional else torch.contiguous_format
         if fuse:
             rewrites.cast_weights(module, dtype, self._layout)
             if device.type == "cpu" and dtype != torch.float64:
-                rewrites.use_cpu_kernels(module, dtype)
+                use_cpu_kernels(module, dtype, self._layout)
 
     def _run_every_path(self, image: Tensor) -> None:
         if not isinstance(self._module, RandomClassifier):
@@ -166,7 +167,7 @@ class TunedModel:
         if needs_gradient and not torch.autograd.grad(logits[0, 0], image)[0].isfinite().all():
             raise InputError("its gradient is not finite")
         logits = logits.detach().cpu()
-        if self._compute == self.dtype:
+        if self.compute == self.dtype:
             tolerance = 1e-3 if self.model.dtype == self.dtype else 0.1
             sound = (logits - expected).abs().max() <= tolerance * expected.abs().max()
         else:

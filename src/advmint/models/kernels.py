@@ -1,0 +1,131 @@
+"""Faster CPU kernels for the layers of a frozen copy. They give the input's gradient and no other."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from advmint.models.rewrites import is_plain
+
+_WORTH_PACKING = 2**13  # Weights. Below this, a call through Python costs more than it saves.
+_USUAL_BATCH = 16
+
+
+class _Linear(Protocol):
+    def apply(self, inputs: Tensor) -> Tensor: ...
+
+    def transposed(self, gradient: Tensor, size: Sequence[int]) -> Tensor: ...
+
+
+class _Through(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, layer: _Linear) -> Tensor:
+        context.layer, context.size = layer, inputs.shape[2:]
+        return layer.apply(inputs)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.layer.transposed(gradient, context.size), None
+
+
+def _forward(layer: _Linear) -> Callable[[Tensor], Tensor]:
+    return lambda inputs: _Through.apply(inputs, layer) if inputs.requires_grad else layer.apply(inputs)
+
+
+class _Packed:
+    """A convolution whose weight is laid out for oneDNN once. PyTorch does that again at every call."""
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        padding: Sequence[int] = (0, 0),
+        stride: Sequence[int] = (1, 1),
+        dilation: Sequence[int] = (1, 1),
+    ) -> None:
+        self.weight, self.bias = weight, bias
+        self.padding, self.stride, self.dilation = padding, stride, dilation
+        self._forward: Tensor | None = None
+        self._backward: Tensor | None = None
+
+    def apply(self, inputs: Tensor) -> Tensor:
+        onednn, geometry = torch.ops.mkldnn, (self.padding, self.stride, self.dilation, 1)
+        if self._forward is None:
+            usual = [_USUAL_BATCH, *inputs.shape[1:]]
+            self._forward = onednn._reorder_convolution_weight(self.weight, *geometry, usual)
+        return onednn._convolution_pointwise.default(
+            inputs.to(self.weight.dtype), self._forward, self.bias, *geometry, "none", [], ""
+        )
+
+    def transposed(self, gradient: Tensor, size: Sequence[int]) -> Tensor:
+        axes = zip(size, self.weight.shape[2:], self.padding, self.stride, self.dilation, strict=True)
+        unread = [(side + 2 * pad - gap * (taps - 1) - 1) % step for side, taps, pad, step, gap in axes]
+        onednn, geometry = torch.ops.mkldnn, (self.padding, unread, self.stride, self.dilation, 1)
+        if self._backward is None:
+            usual = [_USUAL_BATCH, *gradient.shape[1:]]
+            self._backward = onednn._reorder_convolution_transpose_weight(self.weight, *geometry, usual)
+        return onednn._convolution_transpose_pointwise.default(
+            gradient, self._backward, None, *geometry, "none", [], ""
+        )
+
+
+class _Stem:
+    """A stride-2 convolution on an image, with a faster input gradient.
+
+    CPU kernels work on 16 channels at once and an image has 3. Computing the gradient's four pixel phases
+    as channels of one ordinary convolution fills 12.
+    """
+
+    def __init__(self, conv: Any) -> None:
+        self.weight, self.bias, self.padding = conv.weight, conv.bias, conv.padding[0]
+        phases = F.pixel_unshuffle(F.pad(conv.weight, (0, 1, 0, 1)), 2)
+        self.flipped = phases.flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
+
+    @staticmethod
+    def suits(conv: Any) -> bool:
+        side, pad = conv.kernel_size[0], conv.padding[0]
+        geometry = (conv.kernel_size, conv.padding, conv.stride, conv.dilation)
+        return conv.in_channels <= 3 and side % 2 and geometry == ((side, side), (pad, pad), (2, 2), (1, 1))
+
+    def apply(self, inputs: Tensor) -> Tensor:
+        return F.conv2d(inputs, self.weight, self.bias, 2, self.padding)
+
+    def transposed(self, gradient: Tensor, size: Sequence[int]) -> Tensor:
+        phases = F.conv2d(gradient, self.flipped, padding=self.flipped.shape[-1] - 1)
+        rows, columns = (slice(self.padding, self.padding + side) for side in size)
+        return F.pixel_shuffle(phases, 2)[..., rows, columns]
+
+
+def _dense(linear: Any) -> Callable[[Tensor], Tensor]:
+    """As a convolution, since on many CPUs oneDNN is twice as fast as the BLAS in use."""
+    convolve = _forward(_Packed(linear.weight[:, :, None, None], linear.bias))
+
+    def forward(inputs: Tensor) -> Tensor:
+        row = inputs.reshape(1, 1, -1, inputs.shape[-1]).permute(0, 3, 1, 2)
+        return convolve(row).permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
+
+    return forward
+
+
+def use_cpu_kernels(module: nn.Module, dtype: torch.dtype, layout: torch.memory_format) -> None:
+    """Each layer keeps its class and attributes, which the model's own code may read."""
+    features = torch.cpu.get_capabilities()
+    needed = {torch.float32: "avx2", torch.bfloat16: "avx512_bf16"}.get(dtype)
+    packable = torch.backends.mkldnn.is_available() and needed and features.get(needed)
+    part: Any
+    for part in module.modules():
+        dense, conv = is_plain(part, nn.Linear), is_plain(part, nn.Conv2d)
+        if not (dense or conv) or "forward" in vars(part):
+            continue
+        pack = packable and part.weight.numel() >= _WORTH_PACKING
+        if dense and pack:
+            part.forward = _dense(part)
+        elif conv and (part.groups, part.padding_mode, type(part.padding)) == (1, "zeros", tuple):
+            if _Stem.suits(part):
+                part.forward = _forward(_Stem(part))
+            elif pack and layout == torch.channels_last:
+                part.forward = _forward(
+                    _Packed(part.weight, part.bias, part.padding, part.stride, part.dilation)
+                )
