@@ -1,0 +1,57 @@
+"""What earlier releases wrote, under `stored/`, still opens and gives what it gave then. Never remake those files."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import same_images
+
+import advmint
+from advmint.tensors import to_unit
+
+
+@pytest.fixture(params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name)
+def expected(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    return load_file("expected.safetensors")
+
+
+@pytest.fixture
+def images(expected):
+    return to_unit(advmint.open_data("images.npz").pixels(range(12)))
+
+
+@pytest.mark.parametrize("name", ["default", "default-photographs", "universal", "uap", "advgan", "awtm"])
+def test_a_generator_makes_the_same_examples(name, expected, images):
+    photograph = torch.nn.functional.interpolate(images[:1], (70, 67))
+    made = advmint.load_generator(name)(photograph if "photographs" in name else images[:2])
+    assert torch.allclose(made, expected[name], atol=1e-5)
+
+
+def test_a_latent_gan_paints_the_same_images(expected):
+    gan = advmint.load_generator("unrestricted").network
+    painted = gan.paint(torch.linspace(-1, 1, 256).view(2, 128), torch.arange(2))
+    assert torch.allclose(painted, expected["unrestricted"], atol=1e-5)
+
+
+def test_a_classifier_gives_the_same_logits(expected, images):
+    assert torch.allclose(advmint.load_model("classifier")(images), expected["classifier"], atol=1e-4)
+
+
+def test_a_checkpoint_resumes_where_it_stopped(expected, images):
+    shares = []
+    generator = advmint.train_generator(
+        "classifier", "images.npz", updates=12, width=4, out="interrupted",
+        progress=lambda stage, done, total: shares.append(done),
+    )  # fmt: skip
+    assert shares[0] == 0.75 and generator.record["updates"] == 12
+    assert (generator(images[:2]) - expected["default"]).abs().mean() < 1 / 255
+
+
+def test_a_folder_of_examples_is_scored_and_made_again_alike(expected):
+    report = advmint.run_evaluation("images.npz", "examples", ["classifier"], "scores")
+    assert report.to_dict()["images"] == 3
+    advmint.run_generation("images.npz", "again", generator="default", limit=3)
+    assert same_images("examples/adversarial", "again/adversarial")
