@@ -88,7 +88,9 @@ class Budget:
     def project(self, adversarial: Tensor, clean: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is not None:
             adversarial = torch.where(mask, adversarial, clean)
-        return (adversarial if self.eps is None else clean + self.clip(adversarial - clean)).clamp(0, 1)
+        if self.eps is None:
+            return adversarial.clamp(0, 1)
+        return self.clip(adversarial - clean).add_(clean).clamp_(0, 1)
 
     def steepest(self, direction: Tensor) -> Tensor:
         """The step of length 1, in this norm, that gains most along `direction`."""
@@ -98,7 +100,7 @@ class Budget:
         """Add a field of values in [-1, 1], scaled to use the budget."""
         if self.norm == "l2":
             unit = divide(unit, l2_norm(unit))
-        return torch.add(clean, unit, alpha=self.radius).clamp(0, 1)
+        return torch.add(clean, unit, alpha=self.radius).clamp_(0, 1)
 
     def random_point(self, clean: Tensor, draws: Draws) -> Tensor:
         shape = clean.shape[1:]
@@ -110,11 +112,11 @@ class Budget:
     def to_levels(self, adversarial: Tensor, clean: Tensor) -> Tensor:
         """Round to whole grey levels from 0 to 255, as floats, without leaving the ball."""
         if self.eps is None:
-            return (adversarial * 255).round().clamp(0, 255)
+            return (adversarial * 255).round_().clamp_(0, 255)
         if self.norm == "linf":
             reach, centre = self.eps * 255 + _SLACK, clean * 255
-            low, high = (centre - reach).ceil(), (centre + reach).floor()
-            return torch.maximum(torch.minimum((adversarial * 255).round(), high), low).clamp(0, 255)
+            low, high = (centre - reach).ceil_(), centre.add_(reach).floor_()
+            return (adversarial * 255).round_().clamp_(low, high).clamp_(0, 255)
         change = (self.project(adversarial, clean) - clean) * 255
         return ((clean * 255).round() + _round_keeping_length(change, self.eps * 255)).clamp(0, 255)
 

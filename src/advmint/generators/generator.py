@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from advmint.attacks.attack import Attack, Entry, checked_mask
 from advmint.budget import Budget
-from advmint.devices import keep_freed_memory, pick_device
+from advmint.devices import autocast, keep_freed_memory, pick_device
 from advmint.errors import InputError, first_line, require_counts
 from advmint.files import load_weights, save_weights
 from advmint.generators.advgan import PaperGenerator
@@ -106,7 +106,8 @@ class Generator(nn.Module):
         # Half the usual batch keeps a CPU's work in its cache.
         for rows in slices(len(images), batch_size or max(1, default_batch_size(images.shape, device) // 2)):
             clean = images[rows].to(device, torch.float32)
-            examples = self.network(clean)
+            with autocast(device, torch.float32):  # Whatever autocast the caller is in.
+                examples = self.network(clean)
             if not (bounded and images.dtype == torch.float32):
                 clean = images[rows].to(device)
                 examples = self.budget.project(

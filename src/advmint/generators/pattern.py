@@ -30,6 +30,20 @@ def _tanh(values: Tensor) -> Tensor:
     return (2 * values).sigmoid_().mul(2).sub_(1)
 
 
+def _pixels(cells: Tensor, stride: int) -> Tensor:
+    """`F.pixel_shuffle` from channels-last to planes, in one copy where that makes two slow ones."""
+    count, _, rows, columns = cells.shape
+    split = cells.unflatten(1, (-1, stride, stride)).permute(0, 1, 4, 2, 5, 3)
+    return split.reshape(count, -1, rows * stride, columns * stride)
+
+
+def _bilinear_kernel(channels: int, stride: int) -> Tensor:
+    """Enlarges by `stride` as a 3×3 convolution, several times faster than `F.interpolate`."""
+    offsets = (torch.arange(stride) + 0.5) / stride - 0.5
+    taps = (1 - (offsets[:, None] - torch.arange(-1, 2)).abs()).relu()
+    return torch.einsum("cd,pi,qj->cpqdij", torch.eye(channels), taps, taps).flatten(0, 2)
+
+
 class Pattern(nn.Module):
     """One perturbation for every image."""
 
@@ -46,6 +60,7 @@ class ConditionedPattern(nn.Module):
     """The pattern plus a correction from the image, before the tanh. The network runs at 1/`stride` size."""
 
     first_tile: Tensor
+    enlarging: Tensor
 
     def __init__(
         self,
@@ -62,6 +77,7 @@ class ConditionedPattern(nn.Module):
         self.budget, self.stride, self.dtype = budget, stride, torch.float32
         # The pattern as it was when trained alone: the audit's control.
         self.register_buffer("first_tile", torch.zeros_like(self.pattern.tile))
+        self.register_buffer("enlarging", _bilinear_kernel(channels, stride), persistent=False)
         self.image_stem = nn.Conv2d(channels, width, stride, stride)
         self.pattern_stem = nn.Conv2d(channels, width, stride, stride, bias=False)
         self.blocks = nn.ModuleList(
@@ -81,25 +97,26 @@ class ConditionedPattern(nn.Module):
         height, width = images.shape[2:]
         spare = (0, -width % self.stride, 0, -height % self.stride)
         padded = F.pad(images, spare, mode="replicate") if any(spare) else images
-        pattern = tiled(self.pattern.tile, padded.shape[2:])
+        pattern, stem = tiled(self.pattern.tile, padded.shape[2:]), self.image_stem
+        # The stem reads 4x − 2. Changing its weights instead spares two passes over the image.
+        features = F.conv2d(padded, 4 * stem.weight, stem.bias - 2 * stem.weight.sum((1, 2, 3)), self.stride)
+        features = features.add_(self.pattern_stem(_tanh(pattern))).to(self.dtype)
         with autocast(images.device, self.dtype):
-            features = self.image_stem(padded * 4 - 2) + self.pattern_stem(_tanh(pattern))
             for block in self.blocks:
-                features = features + block(features)
-            correction = F.pixel_shuffle(self.head(features).contiguous(), self.stride)
-        field = self._weighted_detail(padded).add_(pattern).add_(correction, alpha=_HEAD_GAIN)
+                features = block(features).add_(features)
+            correction = self.head(features)
+        # The image's detail is what two blurs remove. Training subtracts it, which the blocks do poorly.
+        weights = self.detail * _DETAIL_GAIN
+        cells = self._blurred(padded, -weights).add_(correction, alpha=_HEAD_GAIN)
+        field = _pixels(cells, self.stride).addcmul_(padded, weights.sum()).add_(pattern)
         return self.budget.fill(images, _tanh(field[..., :height, :width]))
 
-    def _weighted_detail(self, images: Tensor) -> Tensor:
-        """The image's detail at two scales. Training learns to subtract it, which the blocks do poorly."""
-        fine_weight, coarse_weight = self.detail * _DETAIL_GAIN
-        fine = images.unflatten(2, (-1, self.stride)).mean(3)
-        fine = F.avg_pool2d(fine, (1, self.stride))
+    def _blurred(self, images: Tensor, weights: Tensor) -> Tensor:
+        """A weighted sum of a fine and a coarse blur, with each cell's pixels as its channels."""
+        fine = F.avg_pool2d(images, self.stride)
         coarse = F.interpolate(F.avg_pool2d(fine, 4, ceil_mode=True), fine.shape[2:], mode="bilinear")
-        blurred = F.interpolate(
-            -fine_weight * fine - coarse_weight * coarse, images.shape[2:], mode="bilinear"
-        )
-        return blurred.addcmul_(images, fine_weight + coarse_weight)
+        mixed = F.pad(weights[0] * fine + weights[1] * coarse, (1, 1, 1, 1), mode="replicate")
+        return F.conv2d(mixed, self.enlarging)
 
     def pattern_alone(self) -> Pattern:
         alone = Pattern(self.budget, self.first_tile.shape[1], self.first_tile.shape[2:])
