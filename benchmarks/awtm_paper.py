@@ -14,7 +14,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import torch
-from common import markdown, parser, percents, progress, trained
+from common import PICTURES, markdown, parser, percents, progress, trained
 from torchvision.transforms.functional import gaussian_blur
 
 import advmint
@@ -24,7 +24,6 @@ from advmint.evaluation.table import Table
 from advmint.models import Model
 from advmint.tensors import to_unit
 
-PICTURES = Path(__file__).parents[1] / "docs" / "images"
 PARTS = ("headline", "defended", "alpha", "claim", "time")
 
 
@@ -258,7 +257,6 @@ def draw(name: str, test: ImageSet, generators: dict[str, Path], table: Table) -
         panels[-1].stairs(histogram["counts"], histogram["edges"], label=label)
     panels[-1].set(xlabel="MSE per image", ylabel="Images")
     panels[-1].legend(frameon=False)
-    PICTURES.mkdir(parents=True, exist_ok=True)
     figure.savefig(PICTURES / f"awtm-{name}.png", dpi=100)
 
 

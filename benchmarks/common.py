@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import matplotlib.pyplot as plt
+
 import advmint
 from advmint.data import ImageSet
 from advmint.evaluation.table import Table, transfer_mean
 
+PICTURES = Path(__file__).parents[1] / "docs" / "images"
 SURROGATE = "timm/resnet18.a1_in1k"
 VICTIMS = (
     "timm/resnet50.a1_in1k",
@@ -65,6 +68,12 @@ def percents(table: Table, row: dict[str, Any], rate: str) -> list[float | None]
     """The row's rate on each victim, then its mean over those that are not white-box."""
     rates = [*(row["victims"][victim][rate] for victim in table.victims), transfer_mean(row, rate)]
     return [None if value is None else 100 * value for value in rates]
+
+
+def save_chart(figure: Any, path: Path) -> None:
+    """The same figure gives the same file."""
+    with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "advmint"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def write_csv(path: Path, head: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

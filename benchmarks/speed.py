@@ -1,209 +1,166 @@
-"""Speed beside the peers, as ratios from one run. Each library works in a process of its own.
+"""Speed beside the peers, as ratios from one run. `peers.py` has the settings and how to install them.
 
-The peers: pip install --no-deps torchattacks torchattack foolbox eagerpy adversarial-robustness-toolbox,
-and pip install gitpython requests scikit-learn six.
+Parts: `attacks` (each iterative attack that a peer has), `shapes` (PGD by model, size and batch), `minimal`
+(DeepFool, C&W and JSMA), `command` (PGD from files to files, with start-up) and `generators`.
 """
 
-import io
-import multiprocessing
-import resource
 import shutil
-import subprocess
-import sys
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
+import matplotlib.pyplot as plt
 import timm
 import torch
-from common import SURROGATE, markdown, nips_rows, parser
-from PIL import Image
-from torch import Tensor, nn
+from common import PICTURES, SURROGATE, markdown, parser, save_chart
+from generator_speed import generators
+from peers import ITERATIVE, MINIMAL, RECIPES, peer_attack
+from timing import apart, command_time, load, peak_gigabytes, timed
+from torch import nn
 from torchvision.transforms import Normalize
 
 import advmint
-from advmint.budget import Budget
-from advmint.data.dataset import WORKERS
-from advmint.data.images import View, encode_png
-from advmint.generators.advgan import PaperGenerator
-from advmint.tensors import to_unit
+from advmint.data.examples import ExampleWriter
 
-EPS, STEP = 16 / 255, 1.6 / 255
-PEERS = ("torchattacks", "torchattack", "foolbox", "art")
-Call = Callable[[Tensor, Tensor], Tensor]
+VIT = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+OURS = {"advmint": "auto", "advmint in fp32": "fp32"}
 
 
-def attack_of(library: str, name: str, model: nn.Module, size: int) -> Call | None:
-    """Ten steps at matched settings, as each library's documentation builds them."""
-    if library.startswith("advmint"):
-        return advmint.make_attack(name, model, step_size=STEP, precision=library.partition(" ")[2] or "auto")
-    if library in ("torchattacks", "torchattack"):
-        kind = getattr(__import__(library), {"pgd": "PGD", "mim": "MIFGSM"}[name])
-        return kind(model, eps=EPS, alpha=STEP, steps=10)
-    if library == "foolbox":
-        import foolbox
-
-        attack, wrapped = (
-            foolbox.attacks.LinfPGD(abs_stepsize=STEP, steps=10),
-            foolbox.PyTorchModel(model, (0, 1)),
-        )
-        return (
-            (lambda images, labels: attack(wrapped, images, labels, epsilons=EPS)[1])
-            if name == "pgd"
-            else None
-        )
-    from art.attacks import evasion
-    from art.estimators.classification import PyTorchClassifier
-
-    classifier = PyTorchClassifier(model, nn.CrossEntropyLoss(), (3, size, size), 1000, clip_values=(0, 1))
-    kind, own = (
-        (evasion.ProjectedGradientDescent, {"num_random_init": 1})
-        if name == "pgd"
-        else (evasion.MomentumIterativeMethod, {})
-    )
-    theirs = kind(classifier, eps=EPS, eps_step=STEP, max_iter=10, verbose=False, **own)
-    return lambda images, labels: torch.from_numpy(theirs.generate(images.numpy(), labels.numpy()))
+class Case(NamedTuple):
+    attack: str
+    model: str = SURROGATE
+    size: int = 224
+    batch: int = 8
 
 
-def timed(call: Callable[[], Any], least: float = 1.0) -> tuple[float, Any]:
-    """The best time of as many calls as fill `least` seconds."""
-    times: list[float] = []
-    while sum(times) < least:
-        start = time.perf_counter()
-        result = call()
-        times.append(time.perf_counter() - start)
-    return min(times), result
+class Result(NamedTuple):
+    seconds: float
+    success: float
+    distance: float
+    gigabytes: float
 
 
-def load(data: Path, count: int, size: int) -> Tensor:
-    return to_unit(nips_rows(data, 1, count).viewed(View((size, size), 3)).pixels(range(count))).contiguous()
-
-
-def work(
-    library: str, data: Path, name: str, cases: list[tuple[str, int, int]]
-) -> tuple[dict[Any, tuple[float, float]], float]:
-    network = timm.create_model(name.removeprefix("timm/"), pretrained=True)
-    model = nn.Sequential(
+def model_for(case: Case) -> nn.Module:
+    sized = {"img_size": case.size} if case.model == VIT else {}
+    network = timm.create_model(case.model.removeprefix("timm/"), pretrained=True, **sized)
+    if case.attack in MINIMAL:  # Some peers differentiate every class, so keep ten.
+        whole, network.fc = network.fc, nn.Linear(network.fc.in_features, 10)
+        network.fc.load_state_dict({name: value[::100] for name, value in whole.state_dict().items()})
+    return nn.Sequential(
         Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network
     ).eval()
-    results = {}
-    for method, size, count in cases:
-        images = load(data, count, size)
-        labels = model(images).argmax(1)
-        if attack := attack_of(library, method, model, size):
-            attack(images[:1], labels[:1])
-            seconds, examples = timed(lambda: attack(images, labels))  # noqa: B023
-            results[method, size, count] = (
-                seconds,
-                100 * float((model(examples).argmax(1) != labels).float().mean()),
-            )
-    return results, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def attacks(data: Path, model: str, sizes: list[int], batch: int) -> None:
-    cases = [(name, size, count) for size in sizes for count in (batch, 1) for name in ("pgd", "mim")]
-    measured = {
-        library: apart(work, library, data, model, cases) for library in ("advmint", "advmint fp32", *PEERS)
-    }
-    rows = []
-    for case in cases:
-        results = {library: found[case] for library, (found, _) in measured.items() if case in found}
-        peer = min(set(PEERS) & set(results), key=results.__getitem__)
-        ratios = [f"{results[peer][0] / results[ours][0]:.1f}×" for ours in ("advmint", "advmint fp32")]
-        rows.append([*case, peer, *ratios, f"{results['advmint'][1]:.0f} / {results[peer][1]:.0f}"])
-    print(
-        markdown(
-            ["Attack", "Size", "Batch", "Fastest peer", "advmint", "in fp32", "Success, ours / theirs"], rows
-        )
-    )
-    print(
-        "Peak memory, GB:",
-        ", ".join(f"{library} {memory:.1f}" for library, (_, memory) in measured.items()),
-        flush=True,
-    )
-
-
-def paper_network_time(data: Path) -> float:
-    network, images = (
-        PaperGenerator(Budget(EPS), 3).eval().to(memory_format=torch.contiguous_format),
-        load(data, 64, 224),
-    )
+def measure(library: str, case: Case, data: Path) -> Result:
+    torch.manual_seed(0)
+    model, images = model_for(case), load(data, case.batch, case.size)
     with torch.no_grad():
-        return timed(lambda: [Budget(EPS).project(network(part), part) for part in images.split(8)], 3)[0]
+        labels, runners_up = model(images).topk(2).indices.T.contiguous()
+    if library in OURS:
+        options = (ITERATIVE | MINIMAL)[case.attack]
+        attack = advmint.make_attack(case.attack, model, precision=OURS[library], **options)
+    else:
+        attack = peer_attack(library, case.attack, model, images, runners_up)
+    seconds, examples = timed(lambda: attack(images.detach(), labels).detach(), 0.4)
+    gigabytes = peak_gigabytes()
+    with torch.no_grad():
+        won = model(examples).argmax(1) != labels
+    distance = (examples - images)[won].flatten(1).norm(dim=1).mean()
+    return Result(seconds, 100 * float(won.float().mean()), float(distance), gigabytes)
 
 
-def training_time(data: Path, precision: str) -> float:
-    model, images = advmint.load_model(SURROGATE), load(data, 40, 224)
-    advmint.train_generator(model, images[:2], method="ge-advgan", updates=1, precision=precision)
-    return timed(
-        lambda: advmint.train_generator(model, images, method="ge-advgan", epochs=1, precision=precision)
-    )[0]
-
-
-def generators(data: Path, out: Path) -> None:
-    generator, images = advmint.train_generator(SURROGATE, load(data, 8, 224), passes=40), load(data, 64, 224)
-    seconds = timed(lambda: generator(images), 3)[0]
-    rows = [
-        [
-            "Generation, tensor to tensor",
-            "the paper's network in float32",
-            f"{apart(paper_network_time, data) / seconds:.1f}×",
-        ]
-    ]
-
-    def convert(file: Path) -> io.BytesIO:
-        return io.BytesIO(encode_png(np.asarray(Image.open(file).convert("RGB"))))
-
-    shutil.rmtree(out, ignore_errors=True)
-    generator.save(out / "generator")
-    with ThreadPoolExecutor(WORKERS) as pool:
-        bare = timed(lambda: sum(1 for _ in pool.map(convert, sorted((data / "images").iterdir()))))[0]
-    options = {"generator": out / "generator", "size": 299, "overwrite": True}
-    in_python = timed(lambda: advmint.run_generation(data, out / "made", **options))[0]
-    line = [
-        sys.executable,
-        "-m",
-        "advmint",
-        "generate",
-        data,
-        "--generator",
-        out / "generator",
-        "--size",
-        "299",
-        "--out",
-        out / "again",
-    ]
-    command = timed(lambda: subprocess.run(line, check=True, capture_output=True))[0]
-    for name, seconds in (("`run_generation`", in_python), ("`advmint generate`", command)):
+def race(cases: list[Case], data: Path) -> dict[Case, dict[str, Result]]:
+    """Prints each case against its fastest peer. The minimal-norm attacks are always in float32."""
+    minimal, results, rows = cases[0].attack in MINIMAL, {}, []
+    ours = list(OURS)[: 1 if minimal else None]
+    for case in cases:
+        peers = [library for library, recipes in RECIPES.items() if case.attack in recipes]
+        found = results[case] = {library: apart(measure, library, case, data) for library in ours + peers}
+        fastest = min(peers, key=lambda library: found[library].seconds)
+        us, peer = found["advmint"], found[fastest]
         rows.append(
-            [f"{name}, 1,000 files at 299 px", "only decoding and encoding them", f"{bare / seconds:.0%}"]
+            [
+                f"`{case.attack}`",
+                *("ViT-Tiny" if case.model == VIT else "ResNet-18", case.size, case.batch, fastest),
+                *(f"{peer.seconds / found[library].seconds:.1f}×" for library in ours),
+                f"{us.success:.0f} / {peer.success:.0f}",
+                *[f"{us.distance:.3f} / {peer.distance:.3f}"] * minimal,
+                f"{us.gigabytes:.1f} / {peer.gigabytes:.1f}",
+            ]
         )
-    plain, tuned = (apart(training_time, data, precision) for precision in ("plain", "auto"))
-    rows.append(["One epoch of `ge-advgan`", "the tuned path switched off", f"{plain / tuned:.1f}×"])
-    print(markdown(["What", "Against", "Speed"], rows), flush=True)
+    head = [
+        "Attack",
+        "Model",
+        "Size",
+        "Batch",
+        "Fastest peer",
+        *ours,
+        "Success",
+        *["L2"] * minimal,
+        "Peak GB",
+    ]
+    print(markdown(head, rows), end="\n\n", flush=True)
+    return results
+
+
+def attacks(data: Path, out: Path) -> None:
+    results = race([Case(name) for name in ITERATIVE], data)
+    figure, panel = plt.subplots(figsize=(7.5, 4), layout="constrained")
+    for case, found in results.items():
+        points = sorted((1000 * one.seconds / case.batch, one.success) for one in found.values())
+        panel.plot(*zip(*points, strict=True), color="#cccccc", linewidth=0.7, zorder=0)
+        panel.annotate(case.attack, points[0], (-5, 2), textcoords="offset points", ha="right", fontsize=7)
+    for library in (*OURS, *RECIPES):
+        own = [(case, found[library]) for case, found in results.items() if library in found]
+        costs = [1000 * one.seconds / case.batch for case, one in own]
+        panel.scatter(costs, [one.success for _, one in own], 18, label=library)
+    panel.set(xscale="log", xlabel="Milliseconds per image", ylabel="White-box success, %")
+    panel.legend(frameon=False)
+    save_chart(figure, PICTURES / "speed.svg")
+
+
+def shapes(data: Path, out: Path) -> None:
+    race([Case("pgd", m, size, n) for m in (SURROGATE, VIT) for size in (224, 32) for n in (64, 1)], data)
+
+
+def minimal(data: Path, out: Path) -> None:
+    race([Case(name, size=32) for name in MINIMAL], data)
+
+
+def command(data: Path, out: Path) -> None:
+    for count in (64, 1):
+        files, names = out / f"files-{count}", [f"{index}.png" for index in range(count)]
+        with ExampleWriter() as writer:
+            writer.write(files, names, (load(data, count, 224) * 255).round().byte())
+        line = [
+            "generate",
+            files,
+            "--attack",
+            "pgd",
+            "--surrogate",
+            SURROGATE,
+            "--out",
+            out / f"ours-{count}",
+        ]
+        ours = command_time("-m", "advmint", *line)
+        theirs = command_time(
+            Path(__file__).with_name("peer_command.py"), SURROGATE, files, out / f"peer-{count}"
+        )
+        print(
+            f"advmint generate --attack pgd, {count} files: {theirs / ours:.1f}× a torchattacks script",
+            flush=True,
+        )
+
+
+PARTS = {part.__name__: part for part in (attacks, shapes, minimal, command, generators)}
 
 
 def main() -> None:
     arguments = parser(__doc__, "the NIPS 2017 folder")
-    arguments.add_argument(
-        "--part", nargs="+", choices=["attacks", "generators"], default=["attacks", "generators"]
-    )
-    arguments.add_argument("--model", default=SURROGATE, help="a timm model")
-    arguments.add_argument("--size", nargs="+", type=int, default=[224, 32])
-    arguments.add_argument("--batch", type=int, default=16)
+    arguments.add_argument("--part", nargs="+", choices=PARTS, default=PARTS)
     given = arguments.parse_args()
-    if "attacks" in given.part:
-        attacks(given.data, given.model, given.size, given.batch)
-    if "generators" in given.part:
-        generators(given.data, given.out / "speed")
+    shutil.rmtree(out := given.out / "speed", ignore_errors=True)
+    for part in given.part:
+        PARTS[part](given.data, out)
 
 
 if __name__ == "__main__":

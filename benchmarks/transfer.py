@@ -13,6 +13,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from common import (
     PAPER_SOURCES,
+    PICTURES,
     SURROGATE,
     VICTIMS,
     markdown,
@@ -20,6 +21,7 @@ from common import (
     parser,
     percents,
     progress,
+    save_chart,
     trained,
     write_csv,
 )
@@ -28,7 +30,6 @@ import advmint
 from advmint.attacks.recipes import SOURCES
 
 RESULTS = Path(__file__).parent / "results" / "transfer.csv"
-CHART = Path(__file__).parents[1] / "docs" / "images" / "transfer.svg"
 HEAD = [
     "Kind",
     "Method",
@@ -93,7 +94,7 @@ def stored() -> dict[str, list[Any]]:
 
 
 def draw(rows: list[list[Any]]) -> None:
-    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "advmint", "font.size": 9}
+    plt.rcParams["font.size"] = 9
     kinds = {"generator": (2, "training passes"), "attack": (3, "passes per image")}
     parts = [sorted((row for row in rows if row[0] == kind), key=lambda row: row[-1]) for kind in kinds]
     heights = [len(part) + 1 for part in parts]
@@ -110,8 +111,7 @@ def draw(rows: list[list[Any]]) -> None:
         panel.set(title=f"{kind.capitalize()}s ({cost})", xlim=(0, 118), xticks=range(0, 101, 20))
         panel.spines[["top", "right"]].set_visible(False)
     panels[-1].set_xlabel("Mean fooled over four victims, %")
-    CHART.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+    save_chart(figure, PICTURES / "transfer.svg")
 
 
 def main() -> None:
