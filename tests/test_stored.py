@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import same_images
+from support import report_in, same_images
 
 import advmint
 from advmint.tensors import to_unit
@@ -55,3 +55,8 @@ def test_a_folder_of_examples_is_scored_and_made_again_alike(expected):
     assert report.to_dict()["images"] == 3
     advmint.run_generation("images.npz", "again", generator="default", limit=3)
     assert same_images("examples/adversarial", "again/adversarial")
+
+
+def test_a_report_opens_whole(expected):
+    report = advmint.run_evaluation("images.npz", "examples", ["classifier"], "report")
+    assert report.to_dict() == report_in("report") and "classifier" in repr(report)

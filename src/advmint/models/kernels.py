@@ -103,6 +103,8 @@ def _dense(linear: Any) -> Callable[[Tensor], Tensor]:
     convolve = _forward(_Packed(linear.weight[:, :, None, None], linear.bias))
 
     def forward(inputs: Tensor) -> Tensor:
+        if not inputs.numel():  # As for an expert that no token chose.
+            return F.linear(inputs, linear.weight, linear.bias)
         row = inputs.reshape(1, 1, -1, inputs.shape[-1]).permute(0, 3, 1, 2)
         return convolve(row).permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
 
