@@ -18,7 +18,7 @@ from advmint.devices import pick_device
 from advmint.errors import InputError, require_choice, require_counts
 from advmint.evaluation.rates import Rate
 from advmint.files import read_json
-from advmint.generators.pattern import DefaultObjective
+from advmint.generators.default import DefaultObjective
 from advmint.generators.setup import Setup
 from advmint.gradients.context import Context
 from advmint.models import Model, ModelLike, TunedModel, load_model

@@ -14,8 +14,8 @@ from advmint.devices import pick_dtype
 from advmint.errors import InputError, require_choice, require_counts
 from advmint.generators.advgan import GanObjective
 from advmint.generators.awtm import AwtmObjective
+from advmint.generators.default import DefaultObjective, UniversalObjective
 from advmint.generators.latent import LatentObjective
-from advmint.generators.pattern import DefaultObjective, UniversalObjective
 from advmint.generators.setup import GeneratorObjective
 from advmint.generators.uap import UapObjective
 from advmint.models.tuned import PLAIN
