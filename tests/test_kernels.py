@@ -13,7 +13,7 @@ from advmint.models.rewrites import frozen_copy
 def assert_same_function(layer, batches):
     fast = frozen_copy(layer)
     use_cpu_kernels(fast, torch.float32, torch.channels_last)
-    for inputs in batches:
+    for inputs in batches * 4:  # The weights change their layout after a few calls.
         ours, theirs = fast(inputs.requires_grad_()), layer(inputs)
         slope = torch.randn(theirs.shape)
         assert torch.allclose(ours, theirs, atol=1e-4)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from advmint.models.rewrites import is_plain
 
 _WORTH_PACKING = 2**13  # Weights. Below this, a call through Python costs more than it saves.
-_USUAL_BATCH = 16
+_FEW_POSITIONS, _CALLS_BEFORE_PACKING = 2048, 3
+_NO_ACTIVATION = ("none", (), "")
 
 
 class _Linear(Protocol):
@@ -34,8 +35,23 @@ def _forward(layer: _Linear) -> Callable[[Tensor], Tensor]:
     return lambda inputs: _Through.apply(inputs, layer) if inputs.requires_grad else layer.apply(inputs)
 
 
+class _Weight:
+    """PyTorch lays a weight out for oneDNN at every call. Where that cost shows, the result is kept."""
+
+    def __init__(self, plain: Tensor, reorder: Callable[..., Tensor]) -> None:
+        self.current, self.reorder, self.small_calls = plain, reorder, 0
+
+    def for_call(self, inputs: Tensor, geometry: Sequence[Any]) -> Tensor:
+        # It is a second copy, which a probe or a few large batches do not repay.
+        if self.small_calls < _CALLS_BEFORE_PACKING and inputs.numel() < _FEW_POSITIONS * inputs.shape[1]:
+            self.small_calls += 1
+            if self.small_calls == _CALLS_BEFORE_PACKING:
+                self.current = self.reorder(self.current, *geometry, inputs.shape)
+        return self.current
+
+
 class _Packed:
-    """A convolution whose weight is laid out for oneDNN once. PyTorch does that again at every call."""
+    """A convolution sent straight to oneDNN."""
 
     def __init__(
         self,
@@ -45,29 +61,27 @@ class _Packed:
         stride: Sequence[int] = (1, 1),
         dilation: Sequence[int] = (1, 1),
     ) -> None:
-        self.weight, self.bias = weight, bias
+        self.bias, self.dtype, self.kernel = bias, weight.dtype, weight.shape[2:]
         self.padding, self.stride, self.dilation = padding, stride, dilation
-        self._forward: Tensor | None = None
-        self._backward: Tensor | None = None
+        self.onwards = _Weight(weight, torch.ops.mkldnn._reorder_convolution_weight)
+        self.back = _Weight(weight, torch.ops.mkldnn._reorder_convolution_transpose_weight)
 
     def apply(self, inputs: Tensor) -> Tensor:
-        onednn, geometry = torch.ops.mkldnn, (self.padding, self.stride, self.dilation, 1)
-        if self._forward is None:
-            usual = [_USUAL_BATCH, *inputs.shape[1:]]
-            self._forward = onednn._reorder_convolution_weight(self.weight, *geometry, usual)
-        return onednn._convolution_pointwise.default(
-            inputs.to(self.weight.dtype), self._forward, self.bias, *geometry, "none", [], ""
+        geometry = (self.padding, self.stride, self.dilation, 1)
+        return torch.ops.mkldnn._convolution_pointwise.default(
+            inputs.to(self.dtype),
+            self.onwards.for_call(inputs, geometry),
+            self.bias,
+            *geometry,
+            *_NO_ACTIVATION,
         )
 
     def transposed(self, gradient: Tensor, size: Sequence[int]) -> Tensor:
-        axes = zip(size, self.weight.shape[2:], self.padding, self.stride, self.dilation, strict=True)
+        axes = zip(size, self.kernel, self.padding, self.stride, self.dilation, strict=True)
         unread = [(side + 2 * pad - gap * (taps - 1) - 1) % step for side, taps, pad, step, gap in axes]
-        onednn, geometry = torch.ops.mkldnn, (self.padding, unread, self.stride, self.dilation, 1)
-        if self._backward is None:
-            usual = [_USUAL_BATCH, *gradient.shape[1:]]
-            self._backward = onednn._reorder_convolution_transpose_weight(self.weight, *geometry, usual)
-        return onednn._convolution_transpose_pointwise.default(
-            gradient, self._backward, None, *geometry, "none", [], ""
+        geometry = (self.padding, unread, self.stride, self.dilation, 1)
+        return torch.ops.mkldnn._convolution_transpose_pointwise.default(
+            gradient, self.back.for_call(gradient, geometry), None, *geometry, *_NO_ACTIVATION
         )
 
 
