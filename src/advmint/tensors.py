@@ -91,6 +91,13 @@ def to_unit(pixels: Tensor) -> Tensor:
     return pixels.contiguous().to(torch.float32).div_(255)
 
 
+def cells_to_pixels(cells: Tensor, stride: int) -> Tensor:
+    """`F.pixel_shuffle` from channels-last to planes, in one copy where that makes two slow ones."""
+    count, _, rows, columns = cells.shape
+    split = cells.unflatten(1, (-1, stride, stride)).permute(0, 1, 4, 2, 5, 3)
+    return split.reshape(count, -1, rows * stride, columns * stride)
+
+
 def slices(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 

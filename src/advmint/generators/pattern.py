@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from advmint.budget import Budget
 from advmint.devices import autocast, pick_dtype
-from advmint.tensors import is_photograph
+from advmint.tensors import cells_to_pixels, is_photograph
 
 # Adam moves every weight at one pace. These let two parts that must travel far keep up.
 _HEAD_GAIN, _DETAIL_GAIN = 6, 100
@@ -22,13 +22,6 @@ def tiled(tile: Tensor, size: Sequence[int]) -> Tensor:
 def _tanh(values: Tensor) -> Tensor:
     # On a CPU this is several times faster than torch.tanh, which would take a sixth of generation.
     return (2 * values).sigmoid_().mul(2).sub_(1)
-
-
-def _pixels(cells: Tensor, stride: int) -> Tensor:
-    """`F.pixel_shuffle` from channels-last to planes, in one copy where that makes two slow ones."""
-    count, _, rows, columns = cells.shape
-    split = cells.unflatten(1, (-1, stride, stride)).permute(0, 1, 4, 2, 5, 3)
-    return split.reshape(count, -1, rows * stride, columns * stride)
 
 
 def _bilinear_kernel(channels: int, stride: int) -> Tensor:
@@ -102,7 +95,7 @@ class ConditionedPattern(nn.Module):
         # The image's detail is what two blurs remove. Training subtracts it, which the blocks do poorly.
         weights = self.detail * _DETAIL_GAIN
         cells = self._blurred(padded, -weights).add_(correction, alpha=_HEAD_GAIN)
-        field = _pixels(cells, self.stride).addcmul_(padded, weights.sum()).add_(pattern)
+        field = cells_to_pixels(cells, self.stride).addcmul_(padded, weights.sum()).add_(pattern)
         return self.budget.fill(images, _tanh(field[..., :height, :width]))
 
     def _blurred(self, images: Tensor, weights: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advmint.models.rewrites import is_plain
+from advmint.tensors import cells_to_pixels
 
 _WORTH_PACKING = 2**13  # Weights. Below this, a call through Python costs more than it saves.
 _FEW_POSITIONS, _CALLS_BEFORE_PACKING = 2048, 3
@@ -86,30 +87,32 @@ class _Packed:
 
 
 class _Stem:
-    """A stride-2 convolution on an image, with a faster input gradient.
+    """A strided convolution on an image, with a faster input gradient.
 
-    CPU kernels work on 16 channels at once and an image has 3. Computing the gradient's four pixel phases
-    as channels of one ordinary convolution fills 12.
+    CPU kernels work on 16 channels at once and an image has 3. Computing the gradient's pixel phases as
+    channels of one ordinary convolution fills at least 12.
     """
 
     def __init__(self, conv: Any) -> None:
-        self.weight, self.bias, self.padding = conv.weight, conv.bias, conv.padding[0]
-        phases = F.pixel_unshuffle(F.pad(conv.weight, (0, 1, 0, 1)), 2)
+        self.weight, self.bias = conv.weight, conv.bias
+        self.stride, self.padding = conv.stride[0], conv.padding[0]
+        spare = -conv.kernel_size[0] % self.stride
+        phases = F.pixel_unshuffle(F.pad(conv.weight, (0, spare, 0, spare)), self.stride)
         self.flipped = phases.flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
 
     @staticmethod
     def suits(conv: Any) -> bool:
-        side, pad = conv.kernel_size[0], conv.padding[0]
-        geometry = (conv.kernel_size, conv.padding, conv.stride, conv.dilation)
-        return conv.in_channels <= 3 and side % 2 and geometry == ((side, side), (pad, pad), (2, 2), (1, 1))
+        square = all(down == across for down, across in (conv.kernel_size, conv.padding, conv.stride))
+        return square and conv.in_channels <= 3 and conv.stride[0] > 1 and conv.dilation == (1, 1)
 
     def apply(self, inputs: Tensor) -> Tensor:
-        return F.conv2d(inputs, self.weight, self.bias, 2, self.padding)
+        return F.conv2d(inputs, self.weight, self.bias, self.stride, self.padding)
 
     def transposed(self, gradient: Tensor, size: Sequence[int]) -> Tensor:
         phases = F.conv2d(gradient, self.flipped, padding=self.flipped.shape[-1] - 1)
-        rows, columns = (slice(self.padding, self.padding + side) for side in size)
-        return F.pixel_shuffle(phases, 2)[..., rows, columns]
+        pixels = cells_to_pixels(phases, self.stride)[..., self.padding :, self.padding :]
+        # This crops the padding, and adds zeros for any last pixels that no kernel reached.
+        return F.pad(pixels, (0, size[1] - pixels.shape[3], 0, size[0] - pixels.shape[2]))
 
 
 def _dense(linear: Any) -> Callable[[Tensor], Tensor]:

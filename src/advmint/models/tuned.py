@@ -1,6 +1,7 @@
 """The fast path: a model run through a private frozen copy, with a count of the passes spent."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from advmint.devices import CPU, autocast, keep_freed_memory, pick_dtype
 from advmint.errors import InputError, first_line, warn
 from advmint.models import rewrites
+from advmint.models.attention import UnfusedAttention
 from advmint.models.features import LOGITS, Layers, choose_layers, tap
 from advmint.models.kernels import use_cpu_kernels
 from advmint.models.model import Model, evaluating, probe_image
@@ -33,6 +35,7 @@ class TunedModel:
         self.passes, self.path_seed = 0, 0
         self._module, self.compute, self._layout = model.module, model.dtype, torch.contiguous_format
         self._snapshot: list[Tensor] = []
+        self._attention: UnfusedAttention | None = None
         if precision != PLAIN:
             keep_freed_memory()
             with differentiable(), seeded(0):
@@ -93,7 +96,7 @@ class TunedModel:
         if self._module is self.model.module:
             with evaluating(self._module), autocast(self.device, self.compute):
                 return self.model.run(self._module, images.to(self.device, self.model.dtype))
-        with autocast(self.device, self.compute):
+        with autocast(self.device, self.compute), self._attention or nullcontext():
             return self.model.run(self._module, images.to(self.device, self.dtype), layout=self._layout)
 
     def _wanted_dtype(self, precision: str) -> torch.dtype:
@@ -129,6 +132,8 @@ class TunedModel:
             except Exception as error:
                 fault = fault or first_line(error)
                 continue
+            if self._attention and not self._attention.used:
+                self._attention = None  # It would only slow every other call.
             if (self.device, self.compute) != (home, wanted):
                 where = f"{self.compute} on {self.device}"
                 warn(
@@ -142,6 +147,9 @@ class TunedModel:
         if self.model.dtype != self.dtype:
             module.to(self.dtype)
         self.device, self.compute, self._layout = device, self.dtype, torch.contiguous_format
+        self._attention = (
+            UnfusedAttention() if fuse and (device.type, dtype) == ("cpu", torch.bfloat16) else None
+        )
         if fuse and any(isinstance(part, nn.BatchNorm2d) for part in module.modules()):
             with torch.no_grad():
                 rewrites.fold_batch_norms(module, lambda: self._run_every_path(image))
