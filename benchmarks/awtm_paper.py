@@ -7,6 +7,7 @@ fixed classifier) and `time`.
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -75,11 +76,13 @@ class Experiment:
         )
         return advmint.load_model(self.out / name)
 
-    def victims(self, *defences: str) -> dict[str, Model]:
+    def victims(self, *defences: str, only: Sequence[str] = ()) -> dict[str, Model]:
         models = {}
         for defence in defences:
             for arch, epochs in self.setting.victims.items():
                 plain = arch.partition(",")[0]
+                if only and plain not in only:
+                    continue
                 name = plain if defence == "none" else f"{defence[0].upper()}-{plain}"
                 models[name] = self.fitted(
                     name, plain if self.full else arch, epochs, defence=defence, fixed_set=defence != "none"

@@ -15,6 +15,7 @@ from advmint.evaluation.table import Table, transfer_mean
 
 PICTURES = Path(__file__).parents[1] / "docs" / "images"
 SURROGATE = "timm/resnet18.a1_in1k"
+VIT = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 VICTIMS = (
     "timm/resnet50.a1_in1k",
     "timm/inception_v4.tf_in1k",

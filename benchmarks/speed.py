@@ -11,7 +11,7 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 import timm
 import torch
-from common import PICTURES, SURROGATE, markdown, parser, save_chart
+from common import PICTURES, SURROGATE, VIT, markdown, parser, save_chart
 from generator_speed import generators
 from peers import ITERATIVE, MINIMAL, RECIPES, peer_attack
 from timing import apart, command_time, load, peak_gigabytes, timed
@@ -21,7 +21,6 @@ from torchvision.transforms import Normalize
 import advmint
 from advmint.data.examples import ExampleWriter
 
-VIT = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 OURS = {"advmint": "auto", "advmint in fp32": "fp32"}
 
 
