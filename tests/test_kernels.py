@@ -36,7 +36,7 @@ def test_a_packed_convolution_at_any_geometry_and_changing_sizes(
 
 
 @settings(max_examples=100)
-@given(st.integers(1, 7), st.integers(2, 5), st.integers(0, 3), pairs(7, 12), st.sampled_from([1, 3]))
+@given(st.integers(1, 7), st.integers(1, 5), st.integers(0, 3), pairs(7, 12), st.integers(1, 3))
 def test_a_stem_at_any_geometry(kernel, stride, padding, size, channels):
     assert_same_function(nn.Conv2d(channels, 8, kernel, stride, padding), [torch.randn(2, channels, *size)])
 

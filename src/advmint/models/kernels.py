@@ -1,5 +1,6 @@
 """Faster CPU kernels for the layers of a frozen copy. They give the input's gradient and no other."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -87,10 +88,10 @@ class _Packed:
 
 
 class _Stem:
-    """A strided convolution on an image, with a faster input gradient.
+    """A convolution on an image, with a faster input gradient.
 
-    CPU kernels work on 16 channels at once and an image has 3. Computing the gradient's pixel phases as
-    channels of one ordinary convolution fills at least 12.
+    CPU kernels work on 16 channels at once and an image has 1 or 3. So the gradient is computed in square
+    cells, whose pixels are the channels of one ordinary convolution.
     """
 
     def __init__(self, conv: Any) -> None:
@@ -98,19 +99,25 @@ class _Stem:
         self.stride, self.padding = conv.stride[0], conv.padding[0]
         spare = -conv.kernel_size[0] % self.stride
         phases = F.pixel_unshuffle(F.pad(conv.weight, (0, spare, 0, spare)), self.stride)
-        self.flipped = phases.flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
+        flipped = phases.flip(2, 3).transpose(0, 1)
+        # A stride gives the cells. Without one, each pixel of a cell gets a shifted copy of the kernel.
+        self.leap = leap = 1 if self.stride > 1 else math.isqrt(16 // conv.in_channels)
+        shifts = [(x, leap - 1 - x, y, leap - 1 - y) for y in range(leap) for x in range(leap)]
+        flipped = torch.stack([F.pad(flipped, shift) for shift in shifts], 1).flatten(0, 1)
+        self.flipped = flipped.contiguous(memory_format=torch.channels_last)
 
     @staticmethod
     def suits(conv: Any) -> bool:
         square = all(down == across for down, across in (conv.kernel_size, conv.padding, conv.stride))
-        return square and conv.in_channels <= 3 and conv.stride[0] > 1 and conv.dilation == (1, 1)
+        return square and conv.in_channels <= 3 and conv.dilation == (1, 1)
 
     def apply(self, inputs: Tensor) -> Tensor:
         return F.conv2d(inputs, self.weight, self.bias, self.stride, self.padding)
 
     def transposed(self, gradient: Tensor, size: Sequence[int]) -> Tensor:
-        phases = F.conv2d(gradient, self.flipped, padding=self.flipped.shape[-1] - 1)
-        pixels = cells_to_pixels(phases, self.stride)[..., self.padding :, self.padding :]
+        cells = F.conv2d(gradient, self.flipped, stride=self.leap, padding=self.flipped.shape[-1] - 1)
+        start = self.padding + self.leap - 1
+        pixels = cells_to_pixels(cells, self.stride * self.leap)[..., start:, start:]
         # This crops the padding, and adds zeros for any last pixels that no kernel reached.
         return F.pad(pixels, (0, size[1] - pixels.shape[3], 0, size[0] - pixels.shape[2]))
 
