@@ -1,11 +1,15 @@
 """The tuned path's own kernels, against PyTorch's layers."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import advmint
 from advmint.models.attention import UnfusedAttention
 from advmint.models.kernels import use_cpu_kernels
 from advmint.models.rewrites import frozen_copy
@@ -13,8 +17,8 @@ from advmint.models.rewrites import frozen_copy
 
 def assert_same_function(layer, batches):
     fast = frozen_copy(layer)
-    use_cpu_kernels(fast, torch.float32, torch.channels_last)
-    for inputs in batches * 4:  # The weights change their layout after a few calls.
+    use_cpu_kernels(fast, torch.float32)
+    for inputs in batches:
         ours, theirs = fast(inputs.requires_grad_()), layer(inputs)
         slope = torch.randn(theirs.shape)
         assert torch.allclose(ours, theirs, atol=1e-4)
@@ -27,12 +31,26 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-@given(pairs(1, 3), pairs(1, 3), pairs(0, 3), pairs(1, 2), pairs(5, 12), st.booleans())
-def test_a_packed_convolution_at_any_geometry_and_changing_sizes(
-    kernel, stride, padding, dilation, size, bias
-):
-    layer = nn.Conv2d(96, 90, kernel, stride, padding, dilation, bias=bias)
-    assert_same_function(layer, [torch.randn(2, 96, *size), torch.randn(1, 96, size[0] + 1, size[1] + 2)])
+@settings(max_examples=100)
+@given(pairs(3, 4), pairs(1, 3), pairs(1, 2), st.integers(1, 2), pairs(1, 3), st.booleans())
+def test_a_convolution_on_maps_about_as_small_as_its_kernel(kernel, stride, padding, dilation, size, bias):
+    assume(
+        all(
+            side + 2 * pad > dilation * (taps - 1)
+            for side, pad, taps in zip(size, padding, kernel, strict=True)
+        )
+    )
+    layer = nn.Conv2d(64, 60, kernel, stride, padding, dilation, bias=bias)
+    assert_same_function(layer, [torch.randn(2, 64, *size), torch.randn(1, 64, size[0] + 1, size[1] + 2)])
+
+
+@pytest.mark.parametrize(("side", "stride"), [(1, 1), (2, 2)])
+def test_taps_that_meet_only_padding_are_never_read(side, stride):
+    layer, inputs = nn.Conv2d(64, 60, 3, stride, 1), torch.randn(2, 64, side, side)
+    expected = layer(inputs)
+    layer.weight.data[:, :, 0] = torch.nan
+    use_cpu_kernels(layer, torch.float32)
+    assert torch.allclose(layer(inputs), expected, atol=1e-5)
 
 
 @settings(max_examples=100)
@@ -42,8 +60,8 @@ def test_a_stem_at_any_geometry(kernel, stride, padding, size, channels):
 
 
 @pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 5), (2, 3, 4)])
-def test_a_packed_linear_layer_takes_any_leading_dimensions(leading):
-    assert_same_function(nn.Linear(130, 70), [torch.randn(*leading, 130)])
+def test_a_linear_layer_takes_any_leading_dimensions(leading):
+    assert_same_function(nn.Linear(200, 170), [torch.randn(*leading, 200)])
 
 
 @pytest.mark.parametrize(
@@ -56,3 +74,8 @@ def test_unfused_attention_is_attention(options, unfused):
         ours = nn.functional.scaled_dot_product_attention(*parts, **options)
     assert torch.allclose(ours, nn.functional.scaled_dot_product_attention(*parts, **options), atol=1e-5)
     assert mode.used == unfused
+
+
+def test_no_private_name_of_pytorch_is_used():
+    for file in Path(advmint.__file__).parent.rglob("*.py"):
+        assert not re.search(r"\b(torch|F|nn)(\.\w+)*\._[a-zA-Z]", file.read_text("utf-8")), file

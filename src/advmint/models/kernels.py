@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from functools import lru_cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,80 +12,19 @@ from torch import Tensor, nn
 from advmint.models.rewrites import is_plain
 from advmint.tensors import cells_to_pixels
 
-_WORTH_PACKING = 2**13  # Weights. Below this, a call through Python costs more than it saves.
-_FEW_POSITIONS, _CALLS_BEFORE_PACKING = 2048, 3
-_NO_ACTIVATION = ("none", (), "")
+Forward = Callable[[Tensor], Tensor]
+_LARGE = 2**15  # Weights. A smaller layer gains less than a call through Python costs.
 
 
-class _Linear(Protocol):
-    def apply(self, inputs: Tensor) -> Tensor: ...
-
-    def transposed(self, gradient: Tensor, size: Sequence[int]) -> Tensor: ...
-
-
-class _Through(torch.autograd.Function):
+class _StemBackward(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, layer: _Linear) -> Tensor:
-        context.layer, context.size = layer, inputs.shape[2:]
-        return layer.apply(inputs)
+    def forward(context: Any, images: Tensor, stem: "_Stem") -> Tensor:
+        context.stem, context.size = stem, images.shape[2:]
+        return stem.convolve(images)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.layer.transposed(gradient, context.size), None
-
-
-def _forward(layer: _Linear) -> Callable[[Tensor], Tensor]:
-    return lambda inputs: _Through.apply(inputs, layer) if inputs.requires_grad else layer.apply(inputs)
-
-
-class _Weight:
-    """PyTorch lays a weight out for oneDNN at every call. Where that cost shows, the result is kept."""
-
-    def __init__(self, plain: Tensor, reorder: Callable[..., Tensor]) -> None:
-        self.current, self.reorder, self.small_calls = plain, reorder, 0
-
-    def for_call(self, inputs: Tensor, geometry: Sequence[Any]) -> Tensor:
-        # It is a second copy, which a probe or a few large batches do not repay.
-        if self.small_calls < _CALLS_BEFORE_PACKING and inputs.numel() < _FEW_POSITIONS * inputs.shape[1]:
-            self.small_calls += 1
-            if self.small_calls == _CALLS_BEFORE_PACKING:
-                self.current = self.reorder(self.current, *geometry, inputs.shape)
-        return self.current
-
-
-class _Packed:
-    """A convolution sent straight to oneDNN."""
-
-    def __init__(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        padding: Sequence[int] = (0, 0),
-        stride: Sequence[int] = (1, 1),
-        dilation: Sequence[int] = (1, 1),
-    ) -> None:
-        self.bias, self.dtype, self.kernel = bias, weight.dtype, weight.shape[2:]
-        self.padding, self.stride, self.dilation = padding, stride, dilation
-        self.onwards = _Weight(weight, torch.ops.mkldnn._reorder_convolution_weight)
-        self.back = _Weight(weight, torch.ops.mkldnn._reorder_convolution_transpose_weight)
-
-    def apply(self, inputs: Tensor) -> Tensor:
-        geometry = (self.padding, self.stride, self.dilation, 1)
-        return torch.ops.mkldnn._convolution_pointwise.default(
-            inputs.to(self.dtype),
-            self.onwards.for_call(inputs, geometry),
-            self.bias,
-            *geometry,
-            *_NO_ACTIVATION,
-        )
-
-    def transposed(self, gradient: Tensor, size: Sequence[int]) -> Tensor:
-        axes = zip(size, self.kernel, self.padding, self.stride, self.dilation, strict=True)
-        unread = [(side + 2 * pad - gap * (taps - 1) - 1) % step for side, taps, pad, step, gap in axes]
-        geometry = (self.padding, unread, self.stride, self.dilation, 1)
-        return torch.ops.mkldnn._convolution_transpose_pointwise.default(
-            gradient, self.back.for_call(gradient, geometry), None, *geometry, *_NO_ACTIVATION
-        )
+        return context.stem.transposed(gradient, context.size), None
 
 
 class _Stem:
@@ -111,7 +51,10 @@ class _Stem:
         square = all(down == across for down, across in (conv.kernel_size, conv.padding, conv.stride))
         return square and conv.in_channels <= 3 and conv.dilation == (1, 1)
 
-    def apply(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return _StemBackward.apply(inputs, self) if inputs.requires_grad else self.convolve(inputs)
+
+    def convolve(self, inputs: Tensor) -> Tensor:
         return F.conv2d(inputs, self.weight, self.bias, self.stride, self.padding)
 
     def transposed(self, gradient: Tensor, size: Sequence[int]) -> Tensor:
@@ -122,36 +65,60 @@ class _Stem:
         return F.pad(pixels, (0, size[1] - pixels.shape[3], 0, size[0] - pixels.shape[2]))
 
 
-def _dense(linear: Any) -> Callable[[Tensor], Tensor]:
-    """As a convolution, since on many CPUs oneDNN is twice as fast as the BLAS in use."""
-    convolve = _forward(_Packed(linear.weight[:, :, None, None], linear.bias))
+def _dense(linear: Any) -> Forward:
+    """A float32 linear layer as a convolution: on many CPUs, oneDNN is twice as fast as the BLAS in use."""
+    weight, bias = linear.weight, linear.bias
 
     def forward(inputs: Tensor) -> Tensor:
-        if not inputs.numel():  # As for an expert that no token chose.
-            return F.linear(inputs, linear.weight, linear.bias)
-        row = inputs.reshape(1, 1, -1, inputs.shape[-1]).permute(0, 3, 1, 2)
-        return convolve(row).permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
+        if inputs.ndim < 3 or not inputs.numel():
+            return F.linear(inputs, weight, bias)
+        tokens = inputs.reshape(len(inputs), -1, 1, inputs.shape[-1]).permute(0, 3, 1, 2)
+        outputs = F.conv2d(tokens, weight[:, :, None, None], bias)
+        return outputs.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
 
     return forward
 
 
-def use_cpu_kernels(module: nn.Module, dtype: torch.dtype, layout: torch.memory_format) -> None:
+def _trimmed(conv: Any) -> Forward:
+    """On a small image, a deep layer's map is smaller than its kernel, whose other taps meet only padding.
+
+    Such a layer spends its time on reading weights, so it runs as a linear one on the taps that count.
+    """
+    weight, bias, geometry = conv.weight, conv.bias, (conv.stride, conv.padding, conv.dilation)
+
+    @lru_cache(1)
+    def matrix(size: Sequence[int]) -> Tensor | None:
+        axes = list(zip(size, weight.shape[2:], *geometry, strict=True))
+        if not all(
+            gap == 1 and side + pad <= taps <= side + 2 * pad < taps + step
+            for side, taps, step, pad, gap in axes
+        ):
+            return None
+        rows, columns = (slice(pad, pad + side) for side, _, _, pad, _ in axes)
+        return weight[:, :, rows, columns].flatten(1).contiguous()
+
+    def forward(inputs: Tensor) -> Tensor:
+        if inputs.ndim < 4 or (taps := matrix(inputs.shape[2:])) is None:
+            return F.conv2d(inputs, weight, bias, *geometry)
+        return F.linear(inputs.flatten(1), taps, bias)[..., None, None]
+
+    return forward
+
+
+def use_cpu_kernels(module: nn.Module, dtype: torch.dtype) -> None:
     """Each layer keeps its class and attributes, which the model's own code may read."""
-    features = torch.cpu.get_capabilities()
-    needed = {torch.float32: "avx2", torch.bfloat16: "avx512_bf16"}.get(dtype)
-    packable = torch.backends.mkldnn.is_available() and needed and features.get(needed)
     part: Any
     for part in module.modules():
-        dense, conv = is_plain(part, nn.Linear), is_plain(part, nn.Conv2d)
-        if not (dense or conv) or "forward" in vars(part):
+        if "forward" in vars(part):
             continue
-        pack = packable and part.weight.numel() >= _WORTH_PACKING
-        if dense and pack:
+        if is_plain(part, nn.Linear) and dtype == torch.float32 and part.weight.numel() >= _LARGE:
             part.forward = _dense(part)
-        elif conv and (part.groups, part.padding_mode, type(part.padding)) == (1, "zeros", tuple):
+        if is_plain(part, nn.Conv2d) and (part.groups, part.padding_mode, type(part.padding)) == (
+            1,
+            "zeros",
+            tuple,
+        ):
             if _Stem.suits(part):
-                part.forward = _forward(_Stem(part))
-            elif pack and layout == torch.channels_last:
-                part.forward = _forward(
-                    _Packed(part.weight, part.bias, part.padding, part.stride, part.dilation)
-                )
+                part.forward = _Stem(part)
+            elif part.weight.numel() >= _LARGE and any(part.padding):
+                part.forward = _trimmed(part)

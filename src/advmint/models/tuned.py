@@ -159,7 +159,7 @@ class TunedModel:
         if fuse:
             rewrites.cast_weights(module, dtype, self._layout)
             if device.type == "cpu" and dtype != torch.float64:
-                use_cpu_kernels(module, dtype, self._layout)
+                use_cpu_kernels(module, dtype)
 
     def _run_every_path(self, image: Tensor) -> None:
         if not isinstance(self._module, RandomClassifier):
