@@ -14,8 +14,8 @@ from torch import Tensor, nn
 Call = Callable[[Tensor, Tensor], Tensor]
 Recipe = tuple[str, dict[str, Any]]
 
-# Every step costs the same, so a few steps and copies give the ratio of many. A small ε keeps success
-# below 100%, where a weaker attack would show.
+# Every step costs the same, so a few steps and copies give the ratio of many. At so small an ε, a
+# broken attack shows in its success.
 STEPS, COPIES, EPS = 3, 3, 2 / 255
 STEP = EPS / STEPS
 _LAYER = "1.layer2"
@@ -28,7 +28,8 @@ _ART = {"eps": EPS, "eps_step": STEP, "max_iter": STEPS, "verbose": False}
 ITERATIVE: dict[str, dict[str, Any]] = {
     "fgsm": {"eps": EPS},
     **dict.fromkeys(("bim", "pgd", "mim", "dim", "tim"), _OURS),
-    **dict.fromkeys(("vmi", "gra", "ssa"), _OURS | {"copies": COPIES}),
+    **dict.fromkeys(("vmi", "gra"), _OURS | {"copies": COPIES}),
+    "ssa": _OURS | {"copies": COPIES, "sigma": EPS},
     "bsr": _OURS | {"copies": COPIES, "blocks": 3, "angle": 0.4189, "by_strip": True},
     "sinim": _OURS | {"scales": COPIES},
     "mig": _OURS | {"points": COPIES},

@@ -23,6 +23,19 @@ class Rounded(nn.Module):
         return self.model((images * 15).round() / 15)
 
 
+class DirectTime:
+    """Adds up the audit's stages that attack the victim itself, which is all that AutoAttack does."""
+
+    def __init__(self) -> None:
+        self.seconds, self.direct, self.last = 0.0, False, time.perf_counter()
+
+    def __call__(self, stage: str, done: float, total: float) -> None:
+        now = time.perf_counter()
+        self.seconds += (now - self.last) * self.direct
+        self.direct, self.last = stage.removeprefix("short ").startswith(("apgd", "square")), now
+        progress(stage, done, total)
+
+
 def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
     with torch.no_grad():
         return 100 * float(
@@ -58,7 +71,7 @@ def main() -> None:
 
     rows, chosen = [], test.sample_rows(given.images, 0)
     for name, model, eps in (("PGD-trained", hardened, 76 / 255), ("masked", Rounded(plain), 25 / 255)):
-        start = time.perf_counter()
+        direct = DirectTime()
         report = advmint.run_audit(
             test.subset(chosen),
             {name: model},
@@ -68,9 +81,9 @@ def main() -> None:
             eps=eps,
             passes=10_000,
             overwrite=True,
-            progress=progress,
+            progress=direct,
         )
-        middle = time.perf_counter()
+        start = time.perf_counter()
         peer = torchattacks.AutoAttack(model, eps=eps, seed=0)(images[chosen], labels[chosen])
         ours = report.content["victims"][name]
         left = [
@@ -78,10 +91,10 @@ def main() -> None:
             100 * ours["worst_accuracy"],
             accuracy(model, peer, labels[chosen]),
         ]
-        rows.append([name, f"{eps * 255:.0f}/255", *left, (time.perf_counter() - middle) / (middle - start)])
+        rows.append([name, f"{eps * 255:.0f}/255", *left, (time.perf_counter() - start) / direct.seconds])
         print(
             markdown(
-                ["Victim", "ε", "Clean", "worst_accuracy", "AutoAttack", "Its time over the whole audit's"],
+                ["Victim", "ε", "Clean", "worst_accuracy", "AutoAttack", "Its time over the direct attacks'"],
                 rows,
             ),
             flush=True,

@@ -59,17 +59,17 @@ def test_a_stem_at_any_geometry(kernel, stride, padding, size, channels):
     assert_same_function(nn.Conv2d(channels, 8, kernel, stride, padding), [torch.randn(2, channels, *size)])
 
 
-@pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 5), (2, 3, 4)])
+@pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 5), (2, 60), (2, 9, 8)])
 def test_a_linear_layer_takes_any_leading_dimensions(leading):
     assert_same_function(nn.Linear(200, 170), [torch.randn(*leading, 200)])
 
 
 @pytest.mark.parametrize(
     ("options", "unfused"),
-    [({}, True), ({"scale": 0.7}, True), ({"is_causal": True}, False), ({"attn_mask": torch.eye(5)}, False)],
+    [({}, True), ({"scale": 0.7}, True), ({"is_causal": True}, False), ({"attn_mask": torch.eye(40)}, False)],
 )
 def test_unfused_attention_is_attention(options, unfused):
-    parts = torch.randn(3, 2, 4, 5, 8)
+    parts = torch.randn(3, 2, 4, 40, 8)
     with UnfusedAttention() as mode:
         ours = nn.functional.scaled_dot_product_attention(*parts, **options)
     assert torch.allclose(ours, nn.functional.scaled_dot_product_attention(*parts, **options), atol=1e-5)

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_MOST_TOKENS = 300  # The scores are kept for the backward pass, and grow with the square of this.
+# Fewer gain nothing. More would fill the memory, as the scores are kept for the backward pass.
+_TOKENS = range(32, 301)
 
 
 def _unfused(
@@ -20,7 +21,7 @@ def _unfused(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    if attn_mask is not None or dropout_p or is_causal or enable_gqa or key.shape[-2] > _MOST_TOKENS:
+    if attn_mask is not None or dropout_p or is_causal or enable_gqa or key.shape[-2] not in _TOKENS:
         return None
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     return scores.softmax(-1) @ value

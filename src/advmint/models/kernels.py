@@ -14,6 +14,7 @@ from advmint.tensors import cells_to_pixels
 
 Forward = Callable[[Tensor], Tensor]
 _LARGE = 2**15  # Weights. A smaller layer gains less than a call through Python costs.
+_MANY_TOKENS = 100
 
 
 class _StemBackward(torch.autograd.Function):
@@ -70,7 +71,7 @@ def _dense(linear: Any) -> Forward:
     weight, bias = linear.weight, linear.bias
 
     def forward(inputs: Tensor) -> Tensor:
-        if inputs.ndim < 3 or not inputs.numel():
+        if inputs.ndim < 3 or inputs.numel() < _MANY_TOKENS * inputs.shape[-1]:
             return F.linear(inputs, weight, bias)
         tokens = inputs.reshape(len(inputs), -1, 1, inputs.shape[-1]).permute(0, 3, 1, 2)
         outputs = F.conv2d(tokens, weight[:, :, None, None], bias)
