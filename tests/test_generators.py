@@ -328,6 +328,13 @@ def test_the_unrestricted_search_accepts_only_disagreement():
         assert (latent.UnrestrictedSearch(gan, steps=3)(context) != images).any() == accepts
 
 
+def test_a_generator_ignores_the_callers_autocast(cnn, batch):
+    generator = train_generator(cnn, *batch, updates=20)
+    with torch.autocast("cpu"):
+        inside = generator(batch[0])
+    assert torch.equal(inside, generator(batch[0]))
+
+
 def test_damaged_or_newer_generators_are_refused(cnn, batch, tmp_path):
     train_generator(cnn, *batch, passes=12).save(tmp_path)
     record, weights = (

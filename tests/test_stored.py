@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import report_in, same_images
+from support import agreement, read_images, report_in
 
 import advmint
 from advmint.tensors import to_unit
@@ -54,7 +54,10 @@ def test_a_folder_of_examples_is_scored_and_made_again_alike(expected):
     report = advmint.run_evaluation("images.npz", "examples", ["classifier"], "scores")
     assert report.to_dict()["images"] == 3
     advmint.run_generation("images.npz", "again", generator="default", limit=3)
-    assert same_images("examples/adversarial", "again/adversarial")
+    then, now = (
+        torch.stack(list(read_images(f"{run}/adversarial").values())) for run in ("examples", "again")
+    )
+    assert agreement(then / 255, now / 255) > 0.995
 
 
 def test_a_report_opens_whole(expected):

@@ -106,20 +106,20 @@ def _trimmed(conv: Any) -> Forward:
     return forward
 
 
+def _faster(part: Any, dtype: torch.dtype) -> Forward | None:
+    if is_plain(part, nn.Linear):
+        return _dense(part) if dtype == torch.float32 and part.weight.numel() >= _LARGE else None
+    if not is_plain(part, nn.Conv2d):
+        return None
+    if part.groups > 1 or part.padding_mode != "zeros" or isinstance(part.padding, str):
+        return None
+    if _Stem.suits(part):
+        return _Stem(part)
+    return _trimmed(part) if part.weight.numel() >= _LARGE and any(part.padding) else None
+
+
 def use_cpu_kernels(module: nn.Module, dtype: torch.dtype) -> None:
     """Each layer keeps its class and attributes, which the model's own code may read."""
-    part: Any
     for part in module.modules():
-        if "forward" in vars(part):
-            continue
-        if is_plain(part, nn.Linear) and dtype == torch.float32 and part.weight.numel() >= _LARGE:
-            part.forward = _dense(part)
-        if is_plain(part, nn.Conv2d) and (part.groups, part.padding_mode, type(part.padding)) == (
-            1,
-            "zeros",
-            tuple,
-        ):
-            if _Stem.suits(part):
-                part.forward = _Stem(part)
-            elif part.weight.numel() >= _LARGE and any(part.padding):
-                part.forward = _trimmed(part)
+        if "forward" not in vars(part) and (forward := _faster(part, dtype)):
+            part.forward = forward
