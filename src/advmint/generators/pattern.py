@@ -84,9 +84,10 @@ class ConditionedPattern(nn.Module):
         height, width = images.shape[2:]
         spare = (0, -width % self.stride, 0, -height % self.stride)
         padded = F.pad(images, spare, mode="replicate") if any(spare) else images
-        pattern, stem = tiled(self.pattern.tile, padded.shape[2:]), self.image_stem
+        pattern = tiled(self.pattern.tile, padded.shape[2:])
         # The stem reads 4x − 2. Changing its weights instead spares two passes over the image.
-        features = F.conv2d(padded, 4 * stem.weight, stem.bias - 2 * stem.weight.sum((1, 2, 3)), self.stride)
+        weight, bias = self.image_stem.parameters()
+        features = F.conv2d(padded, 4 * weight, bias - 2 * weight.sum((1, 2, 3)), self.stride)
         features = features.add_(self.pattern_stem(_tanh(pattern))).to(self.dtype)
         with autocast(images.device, self.dtype):
             for block in self.blocks:
