@@ -126,3 +126,7 @@ def report_in(folder):
 
 def codes(report):
     return {finding["code"] for finding in report["findings"]}
+
+
+def fooled(model, examples, labels):
+    return float((model(examples).argmax(1) != labels).float().mean())

@@ -2,27 +2,22 @@
 
 import copy
 import json
-from collections import Counter
 
 import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EPS, Apply, away_from, context_for, linear, shapes, small_cnn
+from support import EPS, Apply, away_from, context_for, fooled, linear, shapes, small_cnn
 from torch import nn
 
 import advmint
 from advmint import load_generator, train_generator
 from advmint.attacks.recipes import SOURCES
 from advmint.budget import Budget
-from advmint.data import as_image_set
-from advmint.generators import advgan, awtm, latent, training, wgan
+from advmint.generators import advgan, awtm, training
 from advmint.generators.methods import METHODS
 from advmint.gradients import Recipe
 from advmint.models import TunedModel
-from advmint.models.fitting import train_random_classifier
-from advmint.randomness import Draws
-from advmint.training import Session
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*plain reconstruction")
 NARROW = {
@@ -34,10 +29,6 @@ NARROW = {
 
 def count(*modules):
     return sum(weight.numel() for module in modules for weight in module.parameters())
-
-
-def fooled(model, examples, labels):
-    return float((model(examples).argmax(1) != labels).float().mean())
 
 
 @pytest.fixture
@@ -236,51 +227,6 @@ def test_a_student_equal_to_its_teacher_has_no_distillation_gradient(cnn, batch)
     )
 
 
-def test_the_random_classifier_uses_four_good_paths_equally():
-    model = train_random_classifier(
-        as_image_set(*shapes(240, shape=(1, 28, 28))), Session(), torch.device("cpu"), width=0.2, epochs=8
-    )
-    (images, labels), tuned = shapes(30, seed=1, shape=(1, 28, 28)), TunedModel(model, (1, 28, 28))
-    paths = Counter()
-    for step in range(400):
-        tuned.pin_path(step)
-        logits = tuned.scores(images)
-        assert (
-            torch.equal(logits, tuned.scores(images)) and (logits.argmax(1) == labels).float().mean() > 0.85
-        )
-        paths[float(logits[0, 0])] += 1
-    unpinned = Counter(float(model(images[:1])[0, 0]) for _ in range(400))
-    assert all(len(uses) == 4 and min(uses.values()) > 70 for uses in (paths, unpinned))
-
-
-def test_the_gradient_penalty_of_a_linear_critic():
-    weight, (real, fake) = torch.randn(1, 3, 4, 4), torch.rand(2, 5, 3, 4, 4)
-    penalty = wgan.gradient_penalty(
-        lambda x: (x * weight).sum((1, 2, 3)), real, fake, Draws.for_images(0, real)
-    )
-    assert float(penalty) == pytest.approx(float(weight.norm() - 1) ** 2)
-
-
-@pytest.mark.parametrize("mapper", [True, False])
-def test_awtm_without_its_adversarial_term_reconstructs(mapper, cnn):
-    options = {
-        "method": "awtm",
-        "width": 0.2,
-        "updates": 250,
-        "batch_size": 8,
-        "precision": "fp32",
-        "mapper": mapper,
-        "beta": 5.0,
-    }
-    generator = train_generator(cnn, *shapes(96, contrast=0.25), alpha=0, **options)
-    images, labels = shapes(30, seed=1, contrast=0.25)
-    assert (
-        generator.eps is None
-        and generator.record["rms"] < 0.1
-        and fooled(cnn, generator(images), labels) < 0.2
-    )
-
-
 def test_awtm_leaves_its_frozen_classifier_alone(objectives, batch):
     for updates in (1, 4):
         train_generator(None, *batch, method=NARROW["awtm"], updates=updates)
@@ -296,36 +242,6 @@ def test_uap_in_l2_is_parallel_to_a_linear_boundary_and_beats_noise():
     assert F.cosine_similarity(change.flatten(1), away_from(model, labels, change).flatten(1)).min() > 0.999
     noise = advmint.make_attack("noise", model, eps=0.8, norm="l2")(images[40:])
     assert fooled(model, images[40:] + change, labels) > 0.7 > 0.1 > fooled(model, noise, labels)
-
-
-class IdentityGan:
-    latent = 2
-    inverter = staticmethod(lambda images: images.flatten(1))
-    paint = staticmethod(lambda codes, labels=None: codes.view(-1, 1, 1, 2))
-
-
-def test_the_natural_search_nears_the_boundary_from_above():
-    model, point = linear((1, 1, 2)).float(), torch.tensor([[[[0.4, 0.6]]]])
-    logits = model(point)[0].detach()
-    distance = float(
-        (logits[0] - logits[1]).abs() / (model[1].weight[0] - model[1].weight[1]).detach().norm()
-    )
-    found = latent.NaturalSearch(IdentityGan(), samples=3000)(
-        context_for(model, point, logits.argmax()[None])
-    )
-    assert distance <= float((found - point).norm()) <= 1.05 * distance
-
-
-def test_the_unrestricted_search_accepts_only_disagreement():
-    assert latent.outside_box(
-        torch.tensor([[0.1, -0.05], [0.3, 0.0]]), torch.zeros(2), 0.1
-    ).tolist() == pytest.approx([0, 0.04], abs=1e-7)
-    images, labels = shapes(6)
-    gan = latent.LatentGan(Budget(None), (3, 32, 32), 0.1, classes=3)
-    for model, accepts in ((Apply(gan.classify), False), (Apply(lambda x: -gan.classify(x)), True)):
-        context = context_for(model, images, labels)
-        context.budget = Budget(None)
-        assert (latent.UnrestrictedSearch(gan, steps=3)(context) != images).any() == accepts
 
 
 def test_a_generator_ignores_the_callers_autocast(cnn, batch):

@@ -10,15 +10,18 @@ from torch import Tensor, nn
 
 from advmint.budget import Budget
 from advmint.devices import autocast, pick_dtype
-from advmint.errors import require_choice
+from advmint.errors import InputError, require_choice
 from advmint.generators import wgan
 from advmint.generators.advgan import hinge_slope
 from advmint.generators.setup import GeneratorObjective, Setup
+from advmint.generators.starts import keep_variance, pass_through
 from advmint.gradients.context import Context
 from advmint.gradients.losses import margin
+from advmint.gradients.sampling import Averaged
+from advmint.gradients.transforms import warp_for
 from advmint.models.fitting import require_labels, train_random_classifier
 from advmint.models.small import scaled
-from advmint.tensors import l2_norm, to_unit
+from advmint.tensors import to_unit
 from advmint.training import Batch
 from advmint.training.objective import decayed
 
@@ -44,7 +47,11 @@ class Redrawer(nn.Module):
         self.painter = self.new_painter()
         self.to(memory_format=torch.channels_last)
 
-    def new_painter(self, *, decoder: bool = False) -> nn.Module:
+    @property
+    def holds_every_pixel(self) -> bool:
+        return not self.coded and all(size >= self.sizes[0] * 4**at for at, size in enumerate(self.sizes))
+
+    def new_painter(self, *, decoder: bool = False) -> nn.Sequential:
         if self.coded:
             return wgan.up([_CODE, *self.sizes[::-1]], _MNIST_UP, nn.LeakyReLU, nn.Tanh())
         inner, last = (nn.ReLU, nn.Sigmoid()) if decoder else (nn.LeakyReLU, nn.Tanh())
@@ -65,6 +72,12 @@ def cropped(painted: Tensor, like: Tensor) -> Tensor:
     return painted[..., : like.shape[2], : like.shape[3]].float()
 
 
+def distance(examples: Tensor, clean: Tensor, power: float) -> Tensor:
+    """Each image's `power`-norm, scaled to equal the L2 norm where every pixel moves alike."""
+    change = (examples - clean).flatten(1)
+    return torch.linalg.vector_norm(change, power, 1) * change.shape[1] ** (1 / 2 - 1 / power)
+
+
 class AwtmObjective(GeneratorObjective):
     """Unless `alpha` is given, it is steered so that the distortion settles at `rms`.
 
@@ -78,15 +91,19 @@ class AwtmObjective(GeneratorObjective):
         self,
         setup: Setup,
         alpha: float | None = None,
-        beta: float = 1.0,
+        beta: float = 2.0,
         rms: float | None = None,
-        confidence: float = 6.0,
+        confidence: float = 10.0,
+        warp: float = 1.0,
+        power: float = 6.0,
         mapper: bool = True,
         width: float = 1.0,
         critic_norm: str = "batch",
         classifier_epochs: int | None = None,
     ) -> None:
         require_choice("critic_norm", critic_norm, wgan.NORMS)
+        if not power >= 1:
+            raise InputError(f"power is the order of a norm, so it must be at least 1, not {power}.")
         if not setup.models:
             labels = require_labels(setup.data, "AWTM")
             classifier = train_random_classifier(
@@ -103,12 +120,17 @@ class AwtmObjective(GeneratorObjective):
         self.network = self.redrawer = Redrawer(setup.budget, setup.data.shape, width)
         self.register_buffer("alpha", torch.tensor(_STEERED_ALPHA[0] if alpha is None else float(alpha)))
         self.rms = None if alpha is not None else rms or (0.15 if setup.data.shape[0] == 1 else 0.08)
-        self.confidence = confidence
+        self.confidence, self.warp, self.power = confidence, warp, power
         self.beta, self.critic = beta, self.redrawer.new_critic(critic_norm)
         self.decoder = self.redrawer.new_painter(decoder=True) if mapper else None
         self.low = (
             torch.bfloat16 if pick_dtype(setup.precision, setup.device) == torch.bfloat16 else torch.float32
         )
+        for stack in filter(None, (self.redrawer.mapper, self.redrawer.painter, self.decoder)):
+            keep_variance(stack)
+            if self.redrawer.holds_every_pixel:
+                pass_through(stack, setup.data.shape[0])
+        self.rate = 5e-4 / max(width, 0.25)
         self.to(setup.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.adam("critic", self.critic.parameters(), wgan.BETAS)
         # Without the mapper's own training, its layers are simply the generator's first half.
@@ -125,14 +147,17 @@ class AwtmObjective(GeneratorObjective):
             rebuilt = cropped(self.decoder(code), clean) if self.decoder else None
             examples = cropped(self.redrawer.painter(code.detach() if self.decoder else code), clean)
         if rebuilt is not None:
-            self.descend(F.mse_loss(rebuilt, clean), autoencoder=5e-4 * decayed(batch.progress, 1))
-        self.descend(wgan.critic_loss(self._judge, clean, examples, batch.draws), critic=1e-4)
-        # The classifier sees what a file would hold. The gradient passes as if nothing were clipped.
-        stored = self.budget.project(examples.detach(), clean)
-        slope = self._adversarial_slope(stored, self.context(batch))
-        loss = -self._judge(examples).mean() + self.beta * l2_norm(examples - clean).mean()
+            self.descend(F.mse_loss(rebuilt, clean), autoencoder=self.rate * decayed(batch.progress, 1))
+        stored = self.budget.project(examples.detach(), clean).requires_grad_()
+        self.descend(wgan.critic_loss(self._judge, clean, stored, batch.draws), critic=1e-4)
+        loss = -self._judge(stored).mean() + self.beta * distance(stored, clean, self.power).mean()
+        slope, stored = torch.autograd.grad(loss, stored)[0], stored.detach()
         # α weighs a sum over the paper's batch of 128.
-        self.descend(loss + self.alpha * 128 * (examples * slope).sum() / len(clean), generator=5e-4 * pace)
+        through_warp = Averaged(warp_for(clean, self.warp), source=self._adversarial_slope)
+        slope += self.alpha * 128 / len(clean) * through_warp(stored, self.context(batch))
+        # Every loss sees what a file would hold. A clipped pixel learns only what would bring it back.
+        slope *= slope * (examples.detach() - stored) >= -1e-6 * slope.abs()
+        self.descend((examples * slope).sum(), generator=self.rate * pace)
         if self.rms:
             shortfall = 1 - (stored - clean).square().mean().sqrt() / self.rms
             self.alpha.mul_((0.1 * shortfall).exp()).clamp_(*_STEERED_ALPHA)

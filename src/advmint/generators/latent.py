@@ -13,12 +13,14 @@ from advmint.budget import Budget
 from advmint.errors import warn
 from advmint.generators import wgan
 from advmint.generators.setup import GeneratorObjective, Setup
+from advmint.generators.starts import keep_variance
 from advmint.gradients.context import Context, input_gradient
 from advmint.gradients.losses import others
 from advmint.models.fitting import require_labels
 from advmint.randomness import Draws
 from advmint.tensors import unit_length
 from advmint.training import Batch
+from advmint.training.objective import decayed
 
 
 class _Reader(nn.Sequential):
@@ -51,6 +53,7 @@ class LatentGan(nn.Module):
         )
         self.critic = _Reader(shape, width, 1 + classes)
         self.inverter = nn.Identity() if classes else _Reader(shape, width, 512, self.latent)
+        self.to(memory_format=torch.channels_last)
 
     def paint(self, codes: Tensor, labels: Tensor | None = None) -> Tensor:
         if labels is not None:
@@ -64,7 +67,7 @@ class LatentGan(nn.Module):
 
 class LatentObjective(GeneratorObjective):
     def __init__(
-        self, setup: Setup, conditional: bool, width: float = 0.5, critic_steps: int = 5, rate: float = 1e-4
+        self, setup: Setup, conditional: bool, width: float = 0.5, critic_steps: int = 2, rate: float = 1e-3
     ) -> None:
         super().__init__(setup)
         self.labels = (
@@ -72,6 +75,7 @@ class LatentObjective(GeneratorObjective):
         )
         classes = setup.data.labels.classes if conditional and setup.data.labels else 0
         self.network = self.gan = LatentGan(setup.budget, setup.data.shape, width, classes).to(setup.device)
+        keep_variance(self.gan)
         self.critic_steps, self.rate = max(1, critic_steps), rate
         for name, part in self.gan.named_children():
             if not isinstance(part, nn.Identity):
@@ -80,21 +84,21 @@ class LatentObjective(GeneratorObjective):
     def step(self, batch: Batch) -> None:
         gan, real, codes = self.gan, batch.images, batch.draws.normal(self.gan.latent)
         labels = None if self.labels is None else self.labels[batch.rows].to(real.device)
-        painting = batch.step % self.critic_steps == 0
+        painting, rate = batch.step % self.critic_steps == 0, self.rate * decayed(batch.progress)
         with torch.set_grad_enabled(painting):
             fake = gan.paint(codes, labels)
         loss = wgan.critic_loss(lambda images: gan.critic(images)[:, 0], real, fake, batch.draws)
         self.descend(
-            loss if labels is None else loss + F.cross_entropy(gan.classify(real), labels), critic=self.rate
+            loss if labels is None else loss + F.cross_entropy(gan.classify(real), labels), critic=rate
         )
         if labels is None:
             rebuilt, recoded = gan.paint(gan.inverter(real)), gan.inverter(fake.detach())
-            self.descend(F.mse_loss(rebuilt, real) + 0.1 * F.mse_loss(recoded, codes), inverter=self.rate)
+            self.descend(F.mse_loss(rebuilt, real) + 0.1 * F.mse_loss(recoded, codes), inverter=rate)
         if painting:
             judged = gan.critic(fake)
             loss = -judged[:, 0].mean()
             self.descend(
-                loss if labels is None else loss + F.cross_entropy(judged[:, 1:], labels), painter=self.rate
+                loss if labels is None else loss + F.cross_entropy(judged[:, 1:], labels), painter=rate
             )
 
 

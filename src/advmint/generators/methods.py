@@ -38,7 +38,7 @@ class Method:
 
 
 _PAPER = Schedule(10, epochs=60)
-_LATENT = Schedule(64, epochs=20)
+_LATENT = Schedule(32, epochs=10)
 METHODS = {
     "default": Method(
         DefaultObjective,
@@ -58,7 +58,7 @@ METHODS = {
     "ge-advgan": Method(GanObjective, "Zhu et al. 2024", _PAPER, source="ssa", takes_source=True),
     "ge-advgan++": Method(GanObjective, "GE-AdvGAN+", _PAPER, source="fsps", takes_source=True),
     "awtm": Method(
-        AwtmObjective, "AWTM, PeerJ CS 2021", Schedule(64, epochs=10), eps=None, needs_model=False
+        AwtmObjective, "AWTM, PeerJ CS 2021", Schedule(32, epochs=10), eps=None, needs_model=False
     ),
     "uap": Method(UapObjective, "Moosavi-Dezfooli et al. 2017", Schedule(1, passes=20_000), eps=10 / 255),
     "natural": Method(
