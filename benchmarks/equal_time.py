@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from awtm_paper import Experiment
+from awtm_models import Models
 from common import SURROGATE, VICTIMS, VIT, markdown, nips_rows, parser, percents, progress
 
 import advmint
@@ -28,11 +28,9 @@ class Setting(NamedTuple):
 
 def small(data: Path, out: Path, eps: float, surrogate: str, victims: list[str]) -> Setting:
     """With the classifiers of `awtm_paper.py`, on 2,000 test images."""
-    experiment = Experiment(data, out, False, None)
-    models = experiment.victims("none", only=[surrogate, *victims])
-    return Setting(
-        experiment.train, experiment.test.sample(2000, 0), models.pop(surrogate), models, {"eps": eps}
-    )
+    stock = Models(data, out)
+    models = stock.victims(only=[surrogate, *victims])
+    return Setting(stock.train, stock.test.sample(2000, 0), models.pop(surrogate), models, {"eps": eps})
 
 
 def photographs(data: Path, *surrogates: str) -> Setting:
@@ -41,7 +39,7 @@ def photographs(data: Path, *surrogates: str) -> Setting:
 
 SETTINGS = {
     "mnist": lambda data, out: small(data, out, 0.3, "lenet", ["fnn", "resnet18"]),
-    "cifar10": lambda data, out: small(data, out, 8 / 255, "resnet9", ["cnn"]),
+    "cifar10": lambda data, out: small(data, out, 8 / 255, "resnet9", ["cnn", "resnet34"]),
     "vit": lambda data, out: photographs(data, VIT),
     "two": lambda data, out: photographs(data, SURROGATE, VIT),
 }
