@@ -96,6 +96,8 @@ def _climb(whole: Context, objective: Objective, steps: int, result: Tensor, ali
             )
             size, rises, halved = size[~won], rises[~won], halved[~won]
             best_value, last_value, value_at_check = best_value[~won], last_value[~won], value_at_check[~won]
+        if not step and not slope.any():
+            break  # With no slope and no momentum, every later step would stand still.
         aim = budget.project(
             images + per_image(size, images) * budget.steepest(slope), context.clean, context.mask
         )

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from advmint.gradients.context import Context
-from advmint.randomness import Draws
 from advmint.tensors import l2_norm, per_image, unit_length
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # Of the square's area, per 10,000 queries.
@@ -29,10 +28,10 @@ class Square:
         stripes = context.streams.fork("stripes").signs(channels, 1, width).expand_as(result)
         change = stripes * context.budget.per_pixel(result)
         for step in range(self.steps):
+            if won.all():
+                return result
             if won.any():
                 rows, change, lead, context = rows[~won], change[~won], lead[~won], context.take(~won)
-            if not len(rows):
-                break
             proposal = self._redrawn(change, context, step) if step else change
             images = context.finish(context.clean + proposal)
             logits = context.logits(images)
@@ -43,28 +42,34 @@ class Square:
                 torch.where(per_image(better, change), proposal, change),
                 torch.maximum(lead, new_lead),
             )
-            result[rows[better]] = images[better]
+            if won.any():
+                result[rows[won]] = images[won]
+        result[rows] = context.finish(context.clean + change)
         return result
 
     def _redrawn(self, change: Tensor, context: Context, step: int) -> Tensor:
         draws, (channels, height, width) = context.streams.fork(step), change.shape[1:]
         share = self.area / 2 ** bisect_left(_HALVINGS, step * 10_000 // self.steps)
         side = max(1, min(round(math.sqrt(share * height * width)), height - 1, width - 1))
-        window, signs = _window(draws, side, height, width), draws.signs(channels, 1, 1)
+        # One draw for everything: on a small model, each costs a tenth of a query.
+        first, second, coins = draws.uniform(4 + channels).split([2, 2, channels], 1)
+        window = _window(first, side, height, width)
+        signs = (2 * (coins < 0.5).to(change.dtype) - 1)[..., None, None]
         if context.budget.norm == "linf":
-            proposal = torch.where(window, signs * context.budget.radius, change)
             # A square that changes nothing would waste the query.
-            same = (proposal == change).flatten(1).all(1)
-            return torch.where(per_image(same, change) & window, -proposal, proposal)
+            differs = (change * window * signs).amin((1, 2, 3), keepdim=True) < 0
+            return torch.where(window, torch.where(differs, signs, -signs) * context.budget.radius, change)
         # In L2, a second window gives its share of the budget to the first.
-        freed = window | _window(draws, side, height, width)
+        freed = window | _window(second, side, height, width)
         fresh = unit_length(unit_length(window * signs) + unit_length(window * change))
         return change * ~freed + fresh * l2_norm(change * freed)
 
 
-def _window(draws: Draws, side: int, height: int, width: int) -> Tensor:
-    def span(length: int) -> Tensor:
-        offset = torch.arange(length, device=draws.device) - draws.integers(length - side + 1, 1)
+def _window(places: Tensor, side: int, height: int, width: int) -> Tensor:
+    """`places` holds two numbers in [0, 1) for each image."""
+
+    def span(length: int, place: Tensor) -> Tensor:
+        offset = torch.arange(length, device=place.device) - (place * (length - side + 1)).long()
         return (offset >= 0) & (offset < side)
 
-    return span(height)[:, None, :, None] & span(width)[:, None, None, :]
+    return span(height, places[:, :1])[:, None, :, None] & span(width, places[:, 1:])[:, None, None, :]
