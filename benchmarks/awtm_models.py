@@ -17,6 +17,7 @@ from advmint.models import Model
 from advmint.tensors import to_unit
 
 _HARDENED_ON = 15_000
+_FOR_DIGITS = {"evenness": 0.08, "layers": "logits", "pattern_share": 0.004, "batch_size": 16}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Setting:
     alpha: float
     """The paper's."""
     paper_epochs: int
-    ours: dict[str, Any]
+    ours: dict[str, dict[str, Any]]
+    """The default generator's options in each norm."""
     victims: dict[str, int]
     """The quick schedule from here on: each victim with its epochs."""
     width: float
@@ -42,7 +44,7 @@ SETTINGS = {
         eps=0.1,
         alpha=10,
         paper_epochs=70,
-        ours={"norm": "l2", "eps": 4.2},
+        ours={"l2": {"eps": 4.25, "passes": 160_000} | _FOR_DIGITS},
         victims={"fnn": 3, "lenet": 3, "resnet18,width=0.25": 1},
         width=0.5,
         epochs=4,
@@ -53,7 +55,7 @@ SETTINGS = {
         eps=0.05,
         alpha=0.1,
         paper_epochs=50,
-        ours={"eps": "21/255", "passes": 150_000},
+        ours={"l2": {"eps": 3.9}, "linf": {"eps": "21/255", "passes": 150_000}},
         victims={"cnn,width=0.5": 5, "resnet9,width=0.25": 6, "resnet34,width=0.25": 5},
         width=1.0,
         epochs=1,
@@ -125,8 +127,9 @@ class Models:
         options |= {"width": 1.0, "epochs": self.setting.paper_epochs, "batch_size": 128} if self.full else {}
         return trained(self.out / name, classifier, self.train, **options)
 
-    def ours(self) -> Path:
-        return trained(self.out / "ours", self.classifier, self.train, **self.setting.ours)
+    def ours(self, norm: str) -> Path:
+        options = self.setting.ours[norm]
+        return trained(self.out / f"ours-{norm}", self.classifier, self.train, norm=norm, **options)
 
     def gan(self, method: str) -> Path:
         length = {"epochs": 60} if self.full else {"updates": 300, "batch_size": 16}

@@ -28,7 +28,7 @@ SAMPLE, SLOW_SAMPLE, PICTURED = 2000, 200, 16
 class Experiment(Models):
     @property
     def generators(self) -> dict[str, Path]:
-        return {"awtm": self.awtm(), "default generator": self.ours()}
+        return {"awtm": self.awtm()} | {f"default, {norm}": self.ours(norm) for norm in self.setting.ours}
 
     @property
     def searchers(self) -> dict[str, Path]:
@@ -81,8 +81,9 @@ class Experiment(Models):
                 self.show(f"on {source}", attacks, victims, limit, surrogates=model, eps=eps)
 
     def show_alpha(self) -> None:
-        weights = (0, 0.003, 0.03, self.setting.alpha)
-        sweep = {f"α = {alpha:g}": self.short_awtm(alpha) for alpha in weights}
+        sweep = {f"α = {alpha:g}": self.short_awtm(alpha) for alpha in (0, 0.003, self.setting.alpha)}
+        steered = advmint.load_generator(self.short_awtm()).record["alpha"]
+        sweep[f"steered, ending at α = {steered:.2g}"] = self.short_awtm()
         self.show("the weight α", sweep, self.victims(), SAMPLE)
 
     def show_claim(self) -> None:
@@ -107,9 +108,20 @@ class Experiment(Models):
         }
         for name, path in self.searchers.items():
             rows[name] = advmint.load_generator(path)(clean, labels, model=self.middle_victim()[1])
+        if self.name == "mnist":
+            self.show_thresholded()
         table = self.score(self.generators, self.victims(), None)
         histograms = [row["distortion"]["mse"]["histogram"] for row in table.rows]
         draw(rows, dict(zip(self.generators, histograms, strict=True)), PICTURES / f"awtm-{self.name}.png")
+
+    def show_thresholded(self) -> None:
+        """Whether the strokes are still the digit's own, and the rest only fainter marks."""
+        name, model = self.middle_victim()
+        sample = self.test.sample(SAMPLE, 0)
+        clean, labels = to_unit(sample.pixels(range(len(sample)))), torch.from_numpy(sample.labels.values)
+        for label, path in self.generators.items():
+            right = model(advmint.load_generator(path)(clean).round()).argmax(1) == labels
+            print(f"{label}: in black and white, {name} gets {100 * right.float().mean():.1f}% right")
 
     def show_time(self) -> None:
         images = to_unit(self.test.pixels(self.test.sample_rows(SLOW_SAMPLE, 0)))

@@ -45,6 +45,7 @@ HEAD = [
 GENERATORS: dict[str, dict[str, Any]] = {
     **{f"default, seed {seed}": {"seed": seed} for seed in range(3)},
     "default, 8/255": {"eps": "8/255"},
+    "default, 60,000 passes": {"passes": 60_000, "pattern_share": 1 / 6},
     "default, 100,000 passes": {"passes": 100_000},
     "universal": {"method": "universal"},
     "ge-advgan, 400 updates": {"method": "ge-advgan", "updates": 400},

@@ -244,6 +244,17 @@ def test_uap_in_l2_is_parallel_to_a_linear_boundary_and_beats_noise():
     assert fooled(model, images[40:] + change, labels) > 0.7 > 0.1 > fooled(model, noise, labels)
 
 
+def test_evenness_lowers_the_peaks_of_an_l2_perturbation(cnn):
+    def peak(evenness):
+        generator = train_generator(
+            cnn, *shapes(24), eps=2.0, norm="l2", updates=60, batch_size=4, evenness=evenness
+        )
+        images = shapes(12, seed=1)[0]
+        return float((generator(images) - images).abs().flatten(1).amax(1).mean())
+
+    assert peak(1.0) < 0.8 * peak(0.0)
+
+
 def test_a_generator_ignores_the_callers_autocast(cnn, batch):
     generator = train_generator(cnn, *batch, updates=20)
     with torch.autocast("cpu"):

@@ -15,6 +15,7 @@ from advmint.generators import awtm, latent, starts, wgan
 from advmint.models import TunedModel
 from advmint.models.fitting import train_random_classifier
 from advmint.randomness import Draws
+from advmint.tensors import even_norm
 from advmint.training import Session
 
 
@@ -76,7 +77,7 @@ def test_awtm_steers_to_its_distortion_and_beats_noise_of_that_size(cnn):
 def test_a_higher_power_charges_for_a_spike_and_not_for_an_even_change(power, spike):
     change = torch.zeros(2, 1, 8, 8)
     change[0], change[1, 0, 3, 3] = 0.5 / 8, 0.5
-    assert awtm.distance(change, 0 * change, power).tolist() == pytest.approx([0.5, spike])
+    assert even_norm(change, power).tolist() == pytest.approx([0.5, spike])
 
 
 def test_a_power_that_is_no_norm_is_refused(cnn, batch):

@@ -80,6 +80,11 @@ def mean_normalised(batch: Tensor) -> Tensor:
     return divide(batch, batch.abs().mean(inner_dims(batch), keepdim=True))
 
 
+def even_norm(change: Tensor, power: float = 6.0) -> Tensor:
+    """Each image's `power`-norm, scaled to equal the L2 norm where every value moves alike."""
+    return torch.linalg.vector_norm(change.flatten(1), power, 1) * change[0].numel() ** (1 / 2 - 1 / power)
+
+
 def unit_length(batch: Tensor) -> Tensor:
     # Scaled first, because the squares of a confident model's gradient underflow.
     scaled = mean_normalised(batch)

@@ -21,7 +21,7 @@ from advmint.gradients.sampling import Averaged
 from advmint.gradients.transforms import warp_for
 from advmint.models.fitting import require_labels, train_random_classifier
 from advmint.models.small import scaled
-from advmint.tensors import to_unit
+from advmint.tensors import even_norm, to_unit
 from advmint.training import Batch
 from advmint.training.objective import decayed
 
@@ -70,12 +70,6 @@ class Redrawer(nn.Module):
 
 def cropped(painted: Tensor, like: Tensor) -> Tensor:
     return painted[..., : like.shape[2], : like.shape[3]].float()
-
-
-def distance(examples: Tensor, clean: Tensor, power: float) -> Tensor:
-    """Each image's `power`-norm, scaled to equal the L2 norm where every pixel moves alike."""
-    change = (examples - clean).flatten(1)
-    return torch.linalg.vector_norm(change, power, 1) * change.shape[1] ** (1 / 2 - 1 / power)
 
 
 class AwtmObjective(GeneratorObjective):
@@ -150,7 +144,7 @@ class AwtmObjective(GeneratorObjective):
             self.descend(F.mse_loss(rebuilt, clean), autoencoder=self.rate * decayed(batch.progress, 1))
         stored = self.budget.project(examples.detach(), clean).requires_grad_()
         self.descend(wgan.critic_loss(self._judge, clean, stored, batch.draws), critic=1e-4)
-        loss = -self._judge(stored).mean() + self.beta * distance(stored, clean, self.power).mean()
+        loss = -self._judge(stored).mean() + self.beta * even_norm(stored - clean, self.power).mean()
         slope, stored = torch.autograd.grad(loss, stored)[0], stored.detach()
         # α weighs a sum over the paper's batch of 128.
         through_warp = Averaged(warp_for(clean, self.warp), source=self._adversarial_slope)

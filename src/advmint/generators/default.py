@@ -10,7 +10,7 @@ from advmint.errors import InputError, require_counts
 from advmint.generators.pattern import ConditionedPattern, Pattern, network_dtype
 from advmint.generators.setup import GeneratorObjective, Setup
 from advmint.gradients.inner import Disruption
-from advmint.tensors import is_photograph
+from advmint.tensors import even_norm, is_photograph
 from advmint.training import Batch
 from advmint.training.objective import decayed
 
@@ -72,12 +72,13 @@ class DefaultObjective(UniversalObjective):
         width: int = 32,
         pattern_share: float = 0.1,
         rate: float = 1e-3,
+        evenness: float = 0.0,
     ) -> None:
         super().__init__(setup, tile, layers, warp)
         require_counts(width=width)
         if not 0 < pattern_share < 1:
             raise InputError(f"pattern_share must lie between 0 and 1, not {pattern_share}.")
-        self.pattern_share, self.rate = pattern_share, rate
+        self.pattern_share, self.rate, self.evenness = pattern_share, rate, evenness
         channels, *size = setup.data.shape
         stride, dilations = (4, (1, 1)) if is_photograph(size) else (2, (1, 2, 4))
         network = ConditionedPattern(
@@ -103,6 +104,7 @@ class DefaultObjective(UniversalObjective):
             # A saturated tanh would pass no gradient to the network.
             self.pattern.tile.detach().clamp_(-1.2, 1.2)
         pace = decayed((batch.progress - self.pattern_share) / (1 - self.pattern_share))
-        self.descend(
-            self.loss(self.network(batch.images), batch), pattern=0.03 * pace, network=self.rate * pace
-        )
+        loss = self.loss(examples := self.network(batch.images), batch)
+        if self.evenness:
+            loss = loss + self.evenness * even_norm(examples - batch.images).mean()
+        self.descend(loss, pattern=0.03 * pace, network=self.rate * pace)
