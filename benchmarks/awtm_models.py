@@ -17,7 +17,7 @@ from advmint.models import Model
 from advmint.tensors import to_unit
 
 _HARDENED_ON = 15_000
-_FOR_DIGITS = {"evenness": 0.08, "layers": "logits", "pattern_share": 0.004, "batch_size": 16}
+_FOR_DIGITS = {"evenness": 0.06, "layers": "logits", "pattern_share": 0.01, "batch_size": 16}
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ SETTINGS = {
         eps=0.1,
         alpha=10,
         paper_epochs=70,
-        ours={"l2": {"eps": 4.25, "passes": 160_000} | _FOR_DIGITS},
+        ours={"l2": {"eps": 4.25, "passes": 40_000, "seed": 1} | _FOR_DIGITS},
         victims={"fnn": 3, "lenet": 3, "resnet18,width=0.25": 1},
         width=0.5,
         epochs=4,
