@@ -205,7 +205,7 @@ def _fit(setup: Setup, defence: str, fixed_set: bool, steps: int, rate: float, p
             augment=data.shape[0] > 1 and not (fixed_set and examples),
             examples=examples,
             # With batch statistics, a short fine-tune would train another function than the one attacked.
-            fixed_norms=pretrained and examples is not None,
+            fixed_norms=pretrained and isinstance(examples, _Defence),
         )
         if isinstance(examples, _Defence) and examples.generator:
             objective.enlist("defence", examples.generator)
