@@ -39,7 +39,7 @@ def photographs(data: Path, *surrogates: str) -> Setting:
 
 SETTINGS = {
     "mnist": lambda data, out: small(data, out, 0.3, "lenet", ["fnn", "resnet18"]),
-    "cifar10": lambda data, out: small(data, out, 8 / 255, "resnet9", ["cnn", "resnet34"]),
+    "cifar10": lambda data, out: small(data, out, 8 / 255, "resnet9", ["cnn"]),
     "vit": lambda data, out: photographs(data, VIT),
     "two": lambda data, out: photographs(data, SURROGATE, VIT),
 }

@@ -146,8 +146,8 @@ class AwtmObjective(GeneratorObjective):
         self.descend(wgan.critic_loss(self._judge, clean, stored, batch.draws), critic=1e-4)
         loss = -self._judge(stored).mean() + self.beta * even_norm(stored - clean, self.power).mean()
         slope, stored = torch.autograd.grad(loss, stored)[0], stored.detach()
-        # α weighs a sum over the paper's batch of 128.
         through_warp = Averaged(warp_for(clean, self.warp), source=self._adversarial_slope)
+        # α weighs a sum over the paper's batch of 128.
         slope += self.alpha * 128 / len(clean) * through_warp(stored, self.context(batch))
         # Every loss sees what a file would hold. A clipped pixel learns only what would bring it back.
         slope *= slope * (examples.detach() - stored) >= -1e-6 * slope.abs()
