@@ -92,8 +92,9 @@ class Models:
         for narrow, epochs in self.setting.victims.items():
             if (name := narrow.partition(",")[0]) in only or not only:
                 models[name] = self._fitted(name, arch=name if self.full else narrow, epochs=epochs)
+        plain = list(models)
         for defence in defences:
-            for name in [name for name in models if "-" not in name]:
+            for name in plain:
                 quick = {"images": self.train.sample(_HARDENED_ON, 0), "start": self.out / name, "epochs": 1}
                 label = f"{defence[0].upper()}-{name}"
                 models[label] = self._fitted(

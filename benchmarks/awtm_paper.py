@@ -6,6 +6,7 @@ against all nine victims), `alpha`, `claim` (a random against a fixed classifier
 """
 
 import time
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,11 @@ SAMPLE, SLOW_SAMPLE, PICTURED = 2000, 200, 16
 
 
 class Experiment(Models):
-    @property
+    @cached_property
     def generators(self) -> dict[str, Path]:
         return {"awtm": self.awtm()} | {f"default, {norm}": self.ours(norm) for norm in self.setting.ours}
 
-    @property
+    @cached_property
     def searchers(self) -> dict[str, Path]:
         """Their papers do not use CIFAR-10, where a GAN takes far longer to draw an object."""
         return {name: self.latent(name) for name in LATENT if self.name == "mnist"}
