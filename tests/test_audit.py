@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import CLASSES, codes, read_images, report_in, save_image, shapes
+from support import CLASSES, codes, read_images, report_in, save_image, shapes, small_cnn
 from test_commands import FIRST, SECOND, rescored
 
 import advmint
@@ -124,6 +124,15 @@ def test_a_fitted_folder_works_as_a_model(options, cli):
     cli(f"fit photos {options} --eps 2/255 --steps 2 --epochs 12 --sample 2 --out model")
     model, (images, labels) = advmint.load_model("model"), shapes(30, seed=4)
     assert model.card.class_names == CLASSES and (model(images).argmax(1) == labels).float().mean() > 0.6
+
+
+@pytest.mark.parametrize("fixed_set", [False, True])
+def test_batch_norm_follows_a_fixed_set_but_not_live_examples(fixed_set):
+    start = torch.nn.Sequential(torch.nn.BatchNorm2d(3), small_cnn()).eval()
+    fitted = advmint.fit_classifier(
+        *shapes(20), start=start, defence="fgsm", fixed_set=fixed_set, eps=2 / 255, epochs=1, sample=1
+    )
+    assert bool(fitted.model.module[0].running_mean.any()) == fixed_set
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

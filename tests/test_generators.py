@@ -244,6 +244,18 @@ def test_uap_in_l2_is_parallel_to_a_linear_boundary_and_beats_noise():
     assert fooled(model, images[40:] + change, labels) > 0.7 > 0.1 > fooled(model, noise, labels)
 
 
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 72, 66)])
+def test_the_default_generators_matrices_are_its_kernels(shape, objectives):
+    images = shapes(4, shape=shape)[0]
+    generator = train_generator(small_cnn(shape[0]), images, updates=4, precision="fp32")
+    [objective] = objectives
+    assert generator.network.head.weight.any(), "it starts at zero"
+    through_matrices = torch.autograd.grad(objective._examples(images).sum(), [*objective.matrices.values()])
+    kernels = [generator.network.get_parameter(name).requires_grad_() for name in objective.matrices]
+    direct = torch.autograd.grad(generator.network(images).sum(), kernels)
+    torch.testing.assert_close(through_matrices, [slope.movedim(1, 3).flatten(1) for slope in direct])
+
+
 def test_evenness_lowers_the_peaks_of_an_l2_perturbation(cnn):
     def peak(evenness):
         generator = train_generator(

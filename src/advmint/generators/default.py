@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import functional_call
 
 from advmint.errors import InputError, require_counts
 from advmint.generators.pattern import ConditionedPattern, Pattern, network_dtype
@@ -13,6 +14,9 @@ from advmint.gradients.inner import Disruption
 from advmint.tensors import even_norm, is_photograph
 from advmint.training import Batch
 from advmint.training.objective import decayed
+
+# Without decay the weights grow until the tanh passes hardly any gradient, and learning stalls.
+_KERNEL_DECAY, _TILE_DECAY = 0.2, 0.02
 
 
 def _tile_size(setup: Setup, tile: int | None) -> list[int]:
@@ -85,10 +89,16 @@ class DefaultObjective(UniversalObjective):
             setup.budget, channels, _tile_size(setup, tile), stride, width, dilations
         )
         network.dtype = network_dtype(setup.precision, setup.device, size)
-        self.adam(
-            "network",
-            [w for name, w in network.to(setup.device).named_parameters() if name != "pattern.tile"],
-            betas=(0.5, 0.99),
+        weights = [w for name, w in network.to(setup.device).named_parameters() if name != "pattern.tile"]
+        self.adam("network", weights, betas=(0.5, 0.99))
+        # Muon trains the kernels in Adam's place. It takes matrices, so these are views of them.
+        self.matrices = {
+            name: kernel.detach().movedim(1, 3).view(len(kernel), -1).requires_grad_()
+            for name, kernel in network.named_parameters()
+            if name.endswith(".weight")
+        }
+        self.optimisers["kernels"] = torch.optim.Muon(
+            self.matrices.values(), weight_decay=_KERNEL_DECAY, momentum=0.9
         )
         network.pattern = self.pattern
         self.network = self.conditioned = network
@@ -104,7 +114,17 @@ class DefaultObjective(UniversalObjective):
             # A saturated tanh would pass no gradient to the network.
             self.pattern.tile.detach().clamp_(-1.2, 1.2)
         pace = decayed((batch.progress - self.pattern_share) / (1 - self.pattern_share))
-        loss = self.loss(examples := self.network(batch.images), batch)
+        loss = self.loss(examples := self._examples(batch.images), batch)
         if self.evenness:
             loss = loss + self.evenness * even_norm(examples - batch.images).mean()
-        self.descend(loss, pattern=0.03 * pace, network=self.rate * pace)
+        tile_rate, rate = 0.06 * pace, self.rate * pace
+        self.descend(loss, pattern=tile_rate, network=rate, kernels=15 * rate)
+        self.pattern.tile.detach().mul_(1 - _TILE_DECAY * tile_rate)
+
+    def _examples(self, images: Tensor) -> Tensor:
+        """The network's output, with its gradient going to the matrices."""
+        kernels = {
+            name: matrix.view(self.network.get_parameter(name).movedim(1, 3).shape).movedim(3, 1)
+            for name, matrix in self.matrices.items()
+        }
+        return functional_call(self.network, kernels, images)
