@@ -5,8 +5,7 @@ against all nine victims), `alpha`, `claim` (a random against a fixed classifier
 `unrestricted`, on MNIST), `pictures` (with the MSE distributions) and `time`.
 """
 
-import time
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import matplotlib.pyplot as plt
 import torch
 from awtm_models import Models
 from common import PICTURES, markdown, parser, percents, progress
+from timing import timed
 
 import advmint
 from advmint.evaluation.table import Table
@@ -131,15 +131,9 @@ class Experiment(Models):
         makers: dict[str, Any] = {name: advmint.load_generator(path) for name, path in generators.items()}
         for name in ("fgsm", "pgd", "deepfool", "jsma"):
             makers[f"{name} ({source})"] = advmint.make_attack(name, model)
-        seconds = {}
-        for name, make in makers.items():
-            make(images[:2])
-            runs: list[float] = []
-            while len(runs) < 5 and sum(runs) < 2:
-                start = time.perf_counter()
-                make(images)
-                runs.append(time.perf_counter() - start)
-            seconds[name] = min(runs) * 10_000 / len(images)
+        seconds = {
+            name: timed(partial(make, images))[0] * 10_000 / len(images) for name, make in makers.items()
+        }
         rows = [[name, value, value / seconds["awtm"]] for name, value in seconds.items()]
         print("\n" + markdown(["Attack", "Seconds per 10,000 images", "Over awtm"], rows))
 

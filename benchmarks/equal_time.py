@@ -15,8 +15,6 @@ from common import SURROGATE, VICTIMS, VIT, markdown, nips_rows, parser, percent
 import advmint
 from advmint.data import ImageSet
 
-_TRIAL_UPDATES = 25
-
 
 class Setting(NamedTuple):
     train: ImageSet
@@ -24,17 +22,19 @@ class Setting(NamedTuple):
     surrogates: Any
     victims: Any
     options: dict[str, Any]
+    trial_updates: int
+    """Timed first, to find how many updates fill the default generator's time."""
 
 
 def small(data: Path, out: Path, eps: float, surrogate: str, victims: list[str]) -> Setting:
     """With the classifiers of `awtm_paper.py`, on 2,000 test images."""
     stock = Models(data, out)
     models = stock.victims(only=[surrogate, *victims])
-    return Setting(stock.train, stock.test.sample(2000, 0), models.pop(surrogate), models, {"eps": eps})
+    return Setting(stock.train, stock.test.sample(2000, 0), models.pop(surrogate), models, {"eps": eps}, 25)
 
 
 def photographs(data: Path, *surrogates: str) -> Setting:
-    return Setting(nips_rows(data, 1, 800), nips_rows(data, 801, 1000), surrogates, VICTIMS, {"size": 224})
+    return Setting(nips_rows(data, 1, 800), nips_rows(data, 801, 900), surrogates, VICTIMS, {"size": 224}, 3)
 
 
 SETTINGS = {
@@ -74,14 +74,15 @@ def main() -> None:
     shutil.rmtree(folder := given.out / "equal-time" / given.setting, ignore_errors=True)
     spent = {"default": trained(setting, folder, "default", passes=given.passes).seconds}
     for method in ("advgan", "ge-advgan"):
-        warm = trained(setting, folder, method, updates=_TRIAL_UPDATES).moments[5:-1]
+        warm = trained(setting, folder, method, updates=setting.trial_updates).moments
+        warm = warm[len(warm) // 5 : -1]
         updates = round(spent["default"] * (len(warm) - 1) / (warm[-1] - warm[0]))
         spent[method] = trained(setting, folder, method, updates=max(1, updates)).seconds
     table = advmint.run_comparison(
         setting.test,
         [folder / method for method in spent],
         setting.victims,
-        folder / "scores",
+        given.out / "scores",
         size=setting.options.get("size"),
         progress=progress,
     )

@@ -44,9 +44,8 @@ HEAD = [
 
 GENERATORS: dict[str, dict[str, Any]] = {
     **{f"default, seed {seed}": {"seed": seed} for seed in range(3)},
-    "default, 8/255": {"eps": "8/255"},
-    "default, 60,000 passes": {"passes": 60_000, "pattern_share": 1 / 6},
-    "default, 100,000 passes": {"passes": 100_000},
+    "default, 30,000 passes": {"passes": 30_000},
+    "default, 8/255, 40,000 passes": {"eps": "8/255", "passes": 40_000},
     "universal": {"method": "universal"},
     "ge-advgan, 400 updates": {"method": "ge-advgan", "updates": 400},
     "advgan, 400 updates": {"method": "advgan", "updates": 400},
