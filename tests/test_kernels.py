@@ -13,18 +13,21 @@ import advmint
 from advmint.models.attention import UnfusedAttention
 from advmint.models.kernels import use_cpu_kernels
 from advmint.models.rewrites import frozen_copy
+from advmint.models.winograd import Winograd
+
+
+def assert_agreement(fast, layer, inputs):
+    ours, theirs = fast(inputs.requires_grad_()), layer(inputs)
+    slope = torch.randn(theirs.shape)
+    assert torch.allclose(ours, theirs, atol=1e-4)
+    assert torch.allclose(*(torch.autograd.grad(out, inputs, slope)[0] for out in (ours, theirs)), atol=1e-4)
 
 
 def assert_same_function(layer, batches):
     fast = frozen_copy(layer)
     use_cpu_kernels(fast, torch.float32)
     for inputs in batches:
-        ours, theirs = fast(inputs.requires_grad_()), layer(inputs)
-        slope = torch.randn(theirs.shape)
-        assert torch.allclose(ours, theirs, atol=1e-4)
-        assert torch.allclose(
-            *(torch.autograd.grad(out, inputs, slope)[0] for out in (ours, theirs)), atol=1e-4
-        )
+        assert_agreement(fast, layer, inputs)
 
 
 def pairs(low, high):
@@ -57,6 +60,22 @@ def test_taps_that_meet_only_padding_are_never_read(side, stride):
 @given(st.integers(1, 7), st.integers(1, 5), st.integers(0, 3), pairs(7, 12), st.integers(1, 3))
 def test_a_stem_at_any_geometry(kernel, stride, padding, size, channels):
     assert_same_function(nn.Conv2d(channels, 8, kernel, stride, padding), [torch.randn(2, channels, *size)])
+
+
+@settings(max_examples=30)
+@given(pairs(11, 19), pairs(1, 5), st.integers(1, 3), st.booleans())
+def test_winograds_convolution_is_the_direct_one(size, channels, count, bias):
+    layer = nn.Conv2d(*channels, 3, padding=1, bias=bias).requires_grad_(False)
+    assert_agreement(Winograd(layer, layer), layer, torch.randn(count, channels[0], *size))
+
+
+def test_winograds_convolution_in_bf16_is_close_whatever_the_batch():
+    layer, inputs = nn.Conv2d(128, 130, 3, padding=1).requires_grad_(False), torch.rand(3, 128, 14, 17)
+    expected, fast = layer(inputs), Winograd(layer.bfloat16(), None)
+    outputs = fast(inputs.requires_grad_())
+    assert (outputs - expected).norm() < 0.03 * expected.norm()
+    assert (fast(inputs[:1]) - outputs[:1]).norm() < 0.002 * expected[:1].norm()
+    assert outputs.relu_().requires_grad, "the next layer may work in place"
 
 
 @pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 5), (2, 60), (2, 9, 8)])

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advmint.models.rewrites import is_plain
+from advmint.models.winograd import Winograd
 from advmint.tensors import cells_to_pixels
 
 Forward = Callable[[Tensor], Tensor]
@@ -115,6 +116,9 @@ def _faster(part: Any, dtype: torch.dtype) -> Forward | None:
         return None
     if _Stem.suits(part):
         return _Stem(part)
+    # With AMX, products are too cheap to be worth saving.
+    if dtype == torch.bfloat16 and Winograd.suits(part) and not torch.cpu.get_capabilities().get("amx_bf16"):
+        return Winograd(part, _trimmed(part))
     return _trimmed(part) if part.weight.numel() >= _LARGE and any(part.padding) else None
 
 
