@@ -44,7 +44,7 @@ SETTINGS = {
         eps=0.1,
         alpha=10,
         paper_epochs=70,
-        ours={"l2": {"eps": 4.25, "passes": 40_000} | _FOR_DIGITS},
+        ours={"l2": {"eps": 4.25, "passes": 40_000, "seed": 1} | _FOR_DIGITS},
         victims={"fnn": 3, "lenet": 3, "resnet18,width=0.25": 1},
         width=0.5,
         epochs=4,
