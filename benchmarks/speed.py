@@ -2,7 +2,7 @@
 
 Parts: `attacks` (each iterative attack that a peer has), `shapes` (PGD by model, size and batch), `minimal`
 (DeepFool, C&W and JSMA), `command` (PGD from files to files, with start-up) and `generators`.
-`attacks` also draws success against cost, as OUT/speed/speed.svg.
+`attacks` also draws success against cost, as docs/images/speed.svg.
 """
 
 import shutil
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 import timm
 import torch
-from common import SURROGATE, VIT, markdown, parser, save_chart
+from common import PICTURES, SURROGATE, VIT, markdown, parser, save_chart
 from generator_speed import generators
 from peers import ITERATIVE, MINIMAL, RECIPES, peer_attack
 from timing import apart, command_time, load, peak_gigabytes, timed
@@ -115,7 +115,7 @@ def attacks(data: Path, out: Path) -> None:
         panel.scatter(costs, [one.success for _, one in own], 18, label=library)
     panel.set(xscale="log", xlabel="Milliseconds per image", ylabel="White-box success, %")
     panel.legend(frameon=False)
-    save_chart(figure, out / "speed.svg")
+    save_chart(figure, PICTURES / "speed.svg")
 
 
 def shapes(data: Path, out: Path) -> None:
